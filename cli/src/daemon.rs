@@ -1,0 +1,173 @@
+//! `causeway control` and `causeway proxy`.
+
+use std::io::IsTerminal;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use causeway_cni::StateDir;
+use causeway_control::PeerConfig;
+use causeway_model::{ClusterName, NodeName};
+use causeway_wire::dial::ControlAddress;
+use clap::{Args, ValueEnum};
+use ipnet::IpNet;
+use tokio::runtime::Builder;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+const MOST_DEFAULT_WORKERS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+
+#[derive(Args)]
+pub struct Control {
+    /// This cluster's name, as given to `ca issue`
+    #[arg(long)]
+    cluster: ClusterName,
+    /// The folder with this cluster's CA: tls.crt, tls.key and ca.crt
+    #[arg(long, value_name = "DIR")]
+    ca: PathBuf,
+    /// The folder of Kubernetes manifests to follow
+    #[arg(long, value_name = "DIR")]
+    manifests: PathBuf,
+    /// A folder with a file for each node, named after it, that holds its proxy's token
+    #[arg(long, value_name = "DIR")]
+    node_tokens: PathBuf,
+    /// A range that pods get addresses from; repeatable
+    #[arg(long, value_name = "CIDR", required = true)]
+    pod_range: Vec<IpNet>,
+    /// A range that Services get addresses from; repeatable
+    #[arg(long, value_name = "CIDR", required = true)]
+    service_range: Vec<IpNet>,
+    /// Another cluster and its controller; repeatable, in failover order
+    #[arg(long, value_name = "NAME=HOST[:PORT][,source=IP]")]
+    peer: Vec<PeerConfig>,
+    /// Where to serve proxies and peers
+    #[arg(long, default_value_t = ([0, 0, 0, 0], causeway_wire::CONTROL_PORT).into())]
+    listen: SocketAddr,
+    /// How long pods' certificates last. They are renewed at half of it
+    #[arg(long, default_value = "48h")]
+    certificate_lifetime: humantime::Duration,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+pub struct Proxy {
+    /// This cluster's name
+    #[arg(long)]
+    cluster: ClusterName,
+    /// This node's name
+    #[arg(long)]
+    node: NodeName,
+    /// This cluster's controller
+    #[arg(long, value_name = "HOST[:PORT]")]
+    controller: ControlAddress,
+    /// The trusted roots: ca.crt of the cluster's CA
+    #[arg(long, value_name = "FILE")]
+    roots: PathBuf,
+    /// The token that proves this node to the controller
+    #[arg(long, value_name = "FILE")]
+    token_file: PathBuf,
+    /// The folder shared with the CNI plugin
+    #[arg(long, value_name = "DIR", default_value = StateDir::DEFAULT)]
+    state_dir: PathBuf,
+    /// Threads that carry traffic [default: one for each core, up to 8]
+    #[arg(long)]
+    workers: Option<NonZeroUsize>,
+    /// Memory for data that applications have not read yet, in MiB
+    #[arg(long, value_name = "MIB", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
+    buffer_budget: u16,
+    /// Log a line for each connection
+    #[arg(long)]
+    access_log: bool,
+    #[command(flatten)]
+    logging: Logging,
+}
+
+#[derive(Args)]
+struct Logging {
+    /// error, warn, info or debug
+    #[arg(long, default_value = "info")]
+    log_level: LevelFilter,
+    #[arg(long, value_enum, default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+impl Control {
+    pub fn run(self) -> anyhow::Result<()> {
+        self.logging.start(false);
+        let config = causeway_control::Config {
+            cluster: self.cluster,
+            listen: self.listen,
+            ca: self.ca,
+            manifests: self.manifests,
+            node_tokens: self.node_tokens,
+            ranges: [self.pod_range, self.service_range].concat(),
+            peers: self.peer,
+            certificate_lifetime: *self.certificate_lifetime,
+        };
+        until_stopped(&mut Builder::new_multi_thread(), causeway_control::run(config))
+    }
+}
+
+impl Proxy {
+    pub fn run(self) -> anyhow::Result<()> {
+        self.logging.start(self.access_log);
+        let config = causeway_proxy::Config {
+            cluster: self.cluster,
+            node: self.node,
+            controller: self.controller,
+            roots: self.roots,
+            token_file: self.token_file,
+            state_dir: StateDir::new(self.state_dir),
+            workers: self.workers.unwrap_or(std::thread::available_parallelism()?.min(MOST_DEFAULT_WORKERS)),
+            buffer_budget: usize::from(self.buffer_budget) << 20,
+        };
+        // Each blocking thread runs `nft` for one pod.
+        until_stopped(Builder::new_current_thread().max_blocking_threads(8), causeway_proxy::run(config))
+    }
+}
+
+impl Logging {
+    fn start(&self, access_log: bool) {
+        let filter = Targets::new()
+            .with_default(LevelFilter::ERROR.min(self.log_level))
+            .with_target("causeway", self.log_level)
+            .with_target(
+                causeway_proxy::ACCESS_LOG,
+                if access_log { LevelFilter::INFO } else { LevelFilter::OFF },
+            );
+        let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let layer = match self.log_format {
+            LogFormat::Text => layer.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        };
+        tracing_subscriber::registry().with(layer).with(filter).init();
+    }
+}
+
+/// Process 1 of a container gets no signal that it has not asked for.
+fn until_stopped(
+    runtime: &mut Builder,
+    daemon: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
+    let runtime = runtime.enable_all().build()?;
+    let result = runtime.block_on(async {
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        tokio::select! {
+            result = daemon => result,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        }
+    });
+    runtime.shutdown_background();
+    result
+}

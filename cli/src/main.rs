@@ -1,0 +1,55 @@
+//! The `causeway` binary. Under the name `causeway-cni` it is the CNI plugin.
+
+#![forbid(unsafe_code)]
+
+mod ca;
+mod daemon;
+mod demo;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A sidecar-less service mesh for traffic between Kubernetes clusters.
+#[derive(Parser)]
+#[command(name = "causeway", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Manage the root CA and each cluster's CA
+    #[command(subcommand)]
+    Ca(ca::Command),
+    /// Run a cluster's controller
+    Control(daemon::Control),
+    /// Run a node's proxy
+    Proxy(daemon::Proxy),
+    /// Start two regions on this machine, and watch calls survive the loss of one
+    Demo(demo::Demo),
+}
+
+fn main() -> ExitCode {
+    if std::env::args_os()
+        .next()
+        .is_some_and(|program| Path::new(&program).ends_with(causeway_cni::plugin::NAME))
+    {
+        return causeway_cni::plugin::main();
+    }
+    let result = match Cli::parse().command {
+        Command::Ca(command) => command.run().map(|()| ExitCode::SUCCESS),
+        Command::Control(control) => control.run().map(|()| ExitCode::SUCCESS),
+        Command::Proxy(proxy) => proxy.run().map(|()| ExitCode::SUCCESS),
+        Command::Demo(demo) => demo.run(),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,107 @@
+//! The proxy's hold on one pod.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::netfilter::{Element, Sets, listen_for_held};
+use crate::{Netns, Ranges, Syn, routing, rules, sockets};
+
+/// The rules outlive this: without a proxy, the pod's captured connections are refused.
+#[derive(Debug)]
+pub struct Capture {
+    netns: Netns,
+    sets: Sets,
+    raw: Socket,
+}
+
+/// Where the pod's outbound connections arrive.
+#[derive(Debug)]
+pub struct Intake {
+    pub listener: Socket,
+    pub held: Socket,
+}
+
+impl Capture {
+    /// Blocks while `nft` runs. Connections that the pod already has carry on untouched.
+    pub fn install(netns: Netns, ranges: &Ranges) -> io::Result<(Self, Intake)> {
+        let (sets, raw, intake) = netns.enter(|| {
+            // First, so that a connection made the instant the rules appear waits instead of failing.
+            let intake = Intake { held: listen_for_held()?, listener: sockets::listen()? };
+            let raw =
+                Socket::new(Domain::IPV4, Type::RAW.nonblocking(), Some(Protocol::from(libc::IPPROTO_RAW)))?;
+            let sets = Sets::open()?;
+            let captured_before = sets.table_exists()?;
+            routing::apply()?;
+            rules::apply(ranges)?;
+            if !captured_before {
+                for (from_port, to) in sockets::connections()? {
+                    sets.add(Element::Before { from_port, to })?;
+                }
+            }
+            Ok((sets, raw, intake))
+        })?;
+        Ok((Self { netns, sets, raw }, intake))
+    }
+
+    /// Changes what a pod's rules capture, if it has any. Blocks while `nft` runs.
+    pub fn update(netns: &Netns, ranges: &Ranges) -> io::Result<()> {
+        netns.enter(|| if Sets::open()?.table_exists()? { rules::apply(ranges) } else { Ok(()) })
+    }
+
+    /// Lets a held SYN reach the listener. Later ones to the same destination will not be held.
+    pub fn admit(&self, syn: &Syn) -> io::Result<()> {
+        self.sets.add(Element::Open(syn.to))?;
+        self.inject(&syn.repeated(), syn.to)
+    }
+
+    /// Lets a held SYN, and its connection, leave the pod untouched.
+    pub fn release(&self, syn: &Syn) -> io::Result<()> {
+        self.sets.add(Element::Direct { from_port: syn.from.port(), to: syn.to })?;
+        self.inject(&syn.repeated(), syn.to)
+    }
+
+    /// Makes the application's `connect` fail as it would at a closed port.
+    pub fn refuse(&self, syn: &Syn) -> io::Result<()> {
+        self.inject(&syn.refusal(), syn.from)
+    }
+
+    /// Holds SYNs to `destination` again, after it failed to answer.
+    pub fn hold(&self, destination: SocketAddrV4) -> io::Result<()> {
+        self.sets.remove(Element::Open(destination))
+    }
+
+    fn inject(&self, packet: &[u8], to: SocketAddrV4) -> io::Result<()> {
+        self.raw.send_to(packet, &to.into()).map(drop)
+    }
+
+    /// An unconnected socket that reaches only this pod, whatever it dials, and appears to come from `source`.
+    pub fn socket_into_pod(&self, source: Ipv4Addr) -> io::Result<Socket> {
+        let socket = self.socket()?;
+        socket.set_ip_transparent_v4(true)?;
+        socket.set_mark(rules::INWARD)?;
+        // Leaves the choice of port to `connect`, which may share one between destinations.
+        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+        socket.bind(&SocketAddrV4::new(source, 0).into())?;
+        Ok(socket)
+    }
+
+    /// An unconnected socket that may dial `to` from this pod without being captured.
+    pub fn socket_out_of_pod(&self, to: SocketAddrV4) -> io::Result<Socket> {
+        let socket = self.socket()?;
+        socket.set_reuse_address(true)?;
+        socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0).into())?;
+        let from_port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+        self.sets.add(Element::Direct { from_port, to })?;
+        Ok(socket)
+    }
+
+    fn socket(&self) -> io::Result<Socket> {
+        let socket = self.netns.enter(sockets::tcp)?;
+        sockets::face_application(&socket)?;
+        Ok(socket)
+    }
+}

@@ -1,0 +1,143 @@
+//! The nftables rules inside an enrolled pod. Only addresses and numbers are ever written into them.
+//!
+//! A SYN to a captured address meets one of three fates:
+//! - its destination is in `open`, so it is redirected to the proxy's listener at once;
+//! - its flow is in `direct`, so it leaves untouched;
+//! - otherwise it is copied to the proxy and dropped. The proxy finds out whether the destination answers,
+//!   and then refuses the SYN, or adds to one of those sets and sends it again.
+//!
+//! Marks only ever steer packets inwards. They exempt nothing, since a pod with `CAP_NET_RAW` can set them;
+//! changing a set takes `CAP_NET_ADMIN`.
+
+use std::io::{self, Write};
+use std::process::{Command, Stdio};
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::context;
+
+pub(crate) const TABLE: &str = "causeway";
+/// The proxy's listener on the pod's loopback, and the log group for held SYNs.
+pub(crate) const PORT: u16 = 15001;
+/// Routes a packet to the pod's loopback, whatever its destination.
+pub(crate) const INWARD: u32 = 0x200;
+/// The conntrack mark of a connection that `direct` let out.
+const DIRECT: u32 = 0x400;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Ranges {
+    /// Empty for a pod that has left the mesh, whose open connections still need the other rules.
+    pub captured: Vec<IpNet>,
+    /// The addresses that stand for other clusters.
+    pub remote_callers: Ipv4Net,
+}
+
+/// Replaces the rules in one transaction. The timeout policy and the sets that follow connections are kept.
+fn script(ranges: &Ranges) -> String {
+    let (v4, v6): (Vec<_>, Vec<_>) =
+        IpNet::aggregate(&ranges.captured).into_iter().partition(|net| net.addr().is_ipv4());
+    let fill = |set: &str, nets: Vec<IpNet>| {
+        let elements = nets.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
+        let add = if nets.is_empty() {
+            String::new()
+        } else {
+            format!("add element inet {TABLE} {set} {{ {elements} }}\n")
+        };
+        format!("flush set inet {TABLE} {set}\n{add}")
+    };
+    let (mesh, mesh6, remote_callers) = (fill("mesh", v4), fill("mesh6", v6), ranges.remote_callers);
+    format!(
+        r#"
+add table inet {TABLE}
+flush table inet {TABLE}
+table inet {TABLE} {{
+  set mesh {{ type ipv4_addr; flags interval; }}
+  set mesh6 {{ type ipv6_addr; flags interval; }}
+  set open {{ type ipv4_addr . inet_service; flags dynamic, timeout; timeout 1h; size 65535; }}
+  set direct {{ type inet_service . ipv4_addr . inet_service; flags timeout; timeout 2s; }}
+  set before {{ type inet_service . ipv4_addr . inet_service; }}
+
+  # By default conntrack forgets a half-closed connection within minutes, and its redirect with it.
+  ct timeout long {{
+    protocol tcp; l3proto ip;
+    policy = {{ established: 432000, close_wait: 432000, fin_wait: 432000 }};
+  }}
+
+  chain hold {{
+    fib daddr type local accept
+    # IPv6 is not carried, so it must not go in plaintext.
+    ip6 daddr @mesh6 reject with tcp reset
+    ip daddr != @mesh accept
+    tcp sport . ip daddr . tcp dport @direct accept
+    ip daddr . tcp dport @open update @open {{ ip daddr . tcp dport }} accept
+    ip daddr @mesh notrack meta mark set {INWARD}
+  }}
+  chain leave {{
+    type route hook output priority raw;
+    # The proxy dials from the caller's address. A zone keeps that apart from the caller's own connections.
+    meta mark {INWARD} ct original zone set 1 accept
+    tcp flags & (syn|ack) == syn goto hold
+  }}
+
+  chain first {{
+    meta mark {INWARD} ct state new ct mark set {INWARD} ct timeout set "long" accept
+    ip daddr @mesh ct state new ct timeout set "long"
+  }}
+  chain track {{
+    type route hook output priority mangle;
+    ct mark {INWARD} ct direction reply meta mark set {INWARD} accept
+    tcp flags & (syn|ack) == syn goto first
+  }}
+
+  chain capture {{
+    type nat hook output priority -100;
+    fib daddr type local accept
+    tcp sport . ip daddr . tcp dport @direct ct mark set {DIRECT} accept
+    # SYNs only, or connections older than these rules would break.
+    ip daddr @mesh tcp flags & (syn|ack) == syn redirect to :{PORT}
+  }}
+
+  chain guard {{
+    type filter hook postrouting priority filter;
+    oif lo accept
+    ip daddr {remote_callers} drop
+    ct mark {DIRECT} accept
+    tcp sport . ip daddr . tcp dport @before accept
+    ip daddr @mesh meta l4proto tcp ct state new, invalid, untracked drop
+  }}
+
+  chain arrived {{
+    iif != lo ip saddr @mesh ct timeout set "long" accept
+    meta mark != {INWARD} accept
+    # tproxy matches only while the proxy listens, so without it a held SYN is refused rather than lost.
+    ct state untracked meta l4proto tcp tproxy ip to 127.0.0.1:{PORT} log group {PORT} queue-threshold 1 drop
+    ct state untracked meta l4proto tcp reject with tcp reset
+  }}
+  chain arrive {{
+    type filter hook prerouting priority mangle;
+    tcp flags & (syn|ack) == syn goto arrived
+  }}
+}}
+{mesh}{mesh6}"#
+    )
+}
+
+/// Applies to the calling thread's network namespace.
+pub(crate) fn apply(ranges: &Ranges) -> io::Result<()> {
+    let mut nft = Command::new("nft")
+        .args(["--file", "-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(context("cannot run nft, from the nftables package"))?;
+    let written = nft.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(script(ranges).as_bytes()));
+    let output = nft.wait_with_output()?;
+    match output.status.success() {
+        true => written,
+        false => Err(io::Error::other(format!(
+            "nft refused the rules: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        ))),
+    }
+}

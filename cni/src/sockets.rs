@@ -1,0 +1,65 @@
+//! The proxy's sockets inside a pod, and the pod's own.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::context;
+use crate::rules::PORT;
+
+pub(crate) fn tcp() -> io::Result<Socket> {
+    Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)
+}
+
+/// Sets what every socket that faces an application needs. Accepted sockets inherit it from their listener.
+pub(crate) fn face_application(socket: &Socket) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    // Until an orderly close clears this, any end is a reset: a crash too.
+    socket.set_linger(Some(Duration::ZERO))?;
+    // Every two hours by default, which keeps an idle connection in conntrack.
+    socket.set_keepalive(true)?;
+    prefer_cubic(socket);
+    Ok(())
+}
+
+/// Where the host's default is BBR, its pacing costs a short hop a third of its speed.
+pub fn prefer_cubic(socket: &Socket) {
+    // A kernel without Cubic keeps its default, which is only slower.
+    let _ = socket.set_tcp_congestion(b"cubic");
+}
+
+pub(crate) fn listen() -> io::Result<Socket> {
+    let socket = tcp()?;
+    face_application(&socket)?;
+    socket.set_reuse_address(true)?;
+    // The rules look for a transparent listener to tell whether the proxy is there.
+    socket.set_ip_transparent_v4(true)?;
+    let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, PORT);
+    socket.bind(&address.into()).map_err(context(format_args!("cannot listen on {address} in the pod")))?;
+    socket.listen(i32::MAX)?;
+    Ok(socket)
+}
+
+/// The local port and remote address of each IPv4 connection in the calling thread's namespace.
+pub(crate) fn connections() -> io::Result<Vec<(u16, SocketAddrV4)>> {
+    let v4 = std::fs::read_to_string("/proc/thread-self/net/tcp")?;
+    // Java and others use IPv6 sockets for IPv4. The file is missing where IPv6 is switched off.
+    let v6 = std::fs::read_to_string("/proc/thread-self/net/tcp6").unwrap_or_default();
+    Ok(v4.lines().chain(v6.lines()).filter_map(connection).collect())
+}
+
+fn connection(line: &str) -> Option<(u16, SocketAddrV4)> {
+    const SYN_SENT: &str = "02";
+    const LISTEN: &str = "0A";
+    let mut fields = line.split_whitespace().skip(1);
+    let (local, remote, state) =
+        (fields.next()?.split_once(':')?, fields.next()?.split_once(':')?, fields.next()?);
+    let v4_mapped = format!("{:016X}{:08X}", 0, u32::from_ne_bytes([0, 0, 0xff, 0xff]));
+    let ip = u32::from_str_radix(remote.0.strip_prefix(&v4_mapped).unwrap_or(remote.0), 16).ok()?;
+    let port = |hex| u16::from_str_radix(hex, 16).ok();
+    let remote = SocketAddrV4::new(ip.to_ne_bytes().into(), port(remote.1)?);
+    (state != SYN_SENT && state != LISTEN && !remote.ip().is_unspecified())
+        .then_some((port(local.1)?, remote))
+}

@@ -1,0 +1,101 @@
+//! The current model, and the changes to it, for every session to follow.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use causeway_model::{ClusterName, Delta, Inventory, PodUid, Settings, Workload};
+use causeway_wire::channel::Encoded;
+use causeway_wire::control::FromController;
+use tokio::sync::broadcast;
+
+/// A session that falls further behind than this starts again from a snapshot.
+const BACKLOG: usize = 1024;
+
+pub struct Hub {
+    cluster: ClusterName,
+    state: Mutex<State>,
+    updates: broadcast::Sender<Arc<Update>>,
+}
+
+#[derive(Default)]
+struct State {
+    settings: Option<Arc<Settings>>,
+    /// This cluster, and each peer that has been heard from.
+    clusters: BTreeMap<ClusterName, Inventory>,
+}
+
+pub struct Update {
+    pub delta: Arc<Delta>,
+    /// Encoded once for all proxies.
+    pub encoded: Encoded,
+}
+
+impl Update {
+    fn new(delta: Delta) -> Arc<Self> {
+        let delta = Arc::new(delta);
+        let encoded =
+            Encoded::new(&FromController::update(delta.clone())).expect("the model has only string keys");
+        Arc::new(Self { delta, encoded })
+    }
+}
+
+impl Hub {
+    pub fn new(cluster: ClusterName) -> Self {
+        Self { cluster, state: Mutex::default(), updates: broadcast::Sender::new(BACKLOG) }
+    }
+
+    pub fn publish_local(&self, delta: Delta) {
+        self.publish(&self.cluster, delta);
+    }
+
+    pub fn publish(&self, cluster: &ClusterName, delta: Delta) {
+        if delta.is_empty() {
+            return;
+        }
+        let update = Update::new(delta);
+        // Sent under the lock, so that a new follower's snapshot and its updates neither overlap nor leave a gap.
+        let mut state = self.lock();
+        state.settings = update.delta.settings.clone().or(state.settings.take());
+        state.clusters.entry(cluster.clone()).or_default().apply(&update.delta);
+        let _ = self.updates.send(update);
+    }
+
+    pub fn workload(&self, uid: &PodUid) -> Option<Arc<Workload>> {
+        self.lock().clusters.get(&self.cluster)?.workloads.get(uid).cloned()
+    }
+
+    pub fn follow(&self) -> Follower<'_> {
+        Follower { hub: self, updates: None }
+    }
+
+    fn snapshot(&self) -> (Delta, broadcast::Receiver<Arc<Update>>) {
+        let state = self.lock();
+        let replaces = state.clusters.keys().cloned().collect();
+        let mut snapshot = Delta { replaces, settings: state.settings.clone(), ..Delta::default() };
+        state.clusters.values().for_each(|inventory| Inventory::default().diff(inventory, &mut snapshot));
+        (snapshot, self.updates.subscribe())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub struct Follower<'a> {
+    hub: &'a Hub,
+    updates: Option<broadcast::Receiver<Arc<Update>>>,
+}
+
+impl Follower<'_> {
+    /// A snapshot first, then each change. Nothing is lost if this is cancelled.
+    pub async fn next(&mut self) -> Arc<Update> {
+        if let Some(updates) = &mut self.updates
+            && let Ok(update) = updates.recv().await
+        {
+            return update;
+        }
+        let (snapshot, updates) = self.hub.snapshot();
+        self.updates = Some(updates);
+        Update::new(snapshot)
+    }
+}

@@ -1,0 +1,73 @@
+//! A session with one node's proxy.
+
+use std::convert::Infallible;
+use std::time::SystemTime;
+
+use anyhow::{Context, ensure};
+use causeway_model::NodeName;
+use causeway_wire::channel::Channel;
+use causeway_wire::control::{FromController, FromProxy, Hello, SignRequest, SignResponse};
+use causeway_wire::dial::PATIENCE;
+use subtle::ConstantTimeEq;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+
+use crate::Controller;
+
+pub async fn serve(
+    controller: &Controller,
+    mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
+) -> anyhow::Result<Infallible> {
+    let Hello { node, token } = timeout(PATIENCE, channel.receive()).await??;
+    if let Err(error) = authenticate(controller, &node, &token) {
+        let rejected = Some(format!("the token does not prove that this proxy runs on node {node}"));
+        channel.send(&FromController { rejected, ..FromController::default() }).await?;
+        return Err(error.context(format!("refused a proxy that claims to be on node {node}")));
+    }
+    tracing::info!(%node, "proxy connected");
+
+    let mut updates = controller.hub.follow();
+    loop {
+        tokio::select! {
+            update = updates.next() => channel.send_encoded(update.encoded.clone()).await?,
+            message = channel.receive::<FromProxy>() => {
+                let Some(request) = message.with_context(|| format!("node {node}"))?.sign else { continue };
+                let chain = sign(controller, &node, &request).map_err(|error| format!("{error:#}"));
+                if let Err(reason) = &chain {
+                    tracing::warn!(%node, identity = %request.identity, "refused to sign: {reason}");
+                }
+                let signed = Some(SignResponse { identity: request.identity, chain });
+                channel.send(&FromController { signed, ..FromController::default() }).await?;
+            }
+        }
+    }
+}
+
+fn authenticate(controller: &Controller, node: &NodeName, token: &str) -> anyhow::Result<()> {
+    let path = controller.config.node_tokens.join(node.as_str());
+    let expected = std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;
+    let expected = causeway_wire::control::token(&expected);
+    ensure!(
+        !expected.is_empty() && bool::from(expected.as_bytes().ct_eq(token.as_bytes())),
+        "its token is not the one in {}",
+        path.display()
+    );
+    Ok(())
+}
+
+/// A node gets certificates only for the enrolled pods that are scheduled on it.
+fn sign(controller: &Controller, node: &NodeName, request: &SignRequest) -> anyhow::Result<String> {
+    let SignRequest { identity, pod, csr } = request;
+    let entitled = controller.hub.workload(pod).is_some_and(|found| {
+        found.enrolled && found.pod.node.name == *node && found.pod.identity == *identity
+    });
+    ensure!(entitled, "node {node} has no enrolled pod {pod} with identity {identity}");
+    let id = controller.ca.trust_domain().workload(identity.namespace.as_str(), identity.account.as_str())?;
+    Ok(controller.ca.sign(
+        csr,
+        &id,
+        Some(node.as_str()),
+        SystemTime::now(),
+        controller.config.certificate_lifetime,
+    )?)
+}

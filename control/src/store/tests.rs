@@ -1,0 +1,137 @@
+use causeway_model::{Audience, Backend, PortMapping, Readiness};
+
+use super::*;
+use crate::folder::parse;
+
+const SHOP: &str = r#"
+{apiVersion: v1, kind: Namespace, metadata: {name: shop, labels: {causeway.mesh/enabled: "true"}}}
+---
+apiVersion: v1
+kind: Node
+metadata: {name: n1}
+status: {addresses: [{type: Hostname, address: n1}, {type: InternalIP, address: "fd00::1"}, {type: InternalIP, address: 10.1.0.4}]}
+---
+apiVersion: v1
+kind: PodList
+items:
+- {metadata: {name: a, namespace: shop, uid: u-a}, spec: {nodeName: n1, serviceAccountName: cart}, status: {podIP: 10.244.0.1}}
+- {metadata: {name: out, namespace: shop, labels: {causeway.mesh/enabled: "false"}}, spec: {nodeName: n1}, status: {podIP: 10.244.0.2}}
+- {metadata: {name: host, namespace: shop}, spec: {nodeName: n1, hostNetwork: true}, status: {podIP: 10.1.0.4}}
+- {metadata: {name: done, namespace: shop}, spec: {nodeName: n1}, status: {phase: Succeeded, podIP: 10.244.0.1}}
+- {metadata: {name: stray, namespace: shop}, spec: {nodeName: n1}, status: {podIPs: [{ip: 10.9.0.1}]}}
+- {metadata: {name: pending, namespace: shop}, spec: {}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: cart, namespace: shop, labels: {causeway.mesh/global: "true"}}
+spec:
+  clusterIP: 10.96.0.1
+  ports: [{name: web, port: 80, targetPort: http}, {name: dns, port: 53, protocol: UDP}]
+status: {loadBalancer: {ingress: [{ip: 20.0.0.1}, {ip: 20.0.0.9, ipMode: Proxy}, {hostname: x}]}}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: cart-1, namespace: shop, labels: {kubernetes.io/service-name: cart}}
+addressType: IPv4
+ports: [{name: dns, port: 5353, protocol: UDP}, {name: web, port: 8080}]
+endpoints:
+- {addresses: [10.244.0.1], targetRef: {kind: Pod, name: a, uid: u-a}}
+- {addresses: [10.244.0.2], targetRef: {kind: Pod, name: out}, conditions: {ready: false}}
+- {addresses: [10.1.0.4], targetRef: {kind: Pod, name: host}, conditions: {ready: false, terminating: true}}
+- {addresses: [10.9.0.1]}
+- {addresses: [10.244.0.7], targetRef: {kind: Pod, name: a, uid: an-older-a}}
+- {addresses: [10.244.0.8], targetRef: {kind: Pod, name: unheard-of}}
+"#;
+
+fn load(store: &mut Store, text: &str) -> Delta {
+    parse(text.as_bytes()).unwrap().into_iter().for_each(|object| store.put(object));
+    store.delta()
+}
+
+fn store() -> Store {
+    Store::new(
+        "home".parse().unwrap(),
+        vec![],
+        ["10.244.0.0/16", "10.96.0.0/16"].map(|net| net.parse().unwrap()).into(),
+    )
+}
+
+#[test]
+fn pods_become_workloads_only_while_they_hold_their_own_address() {
+    let delta = load(&mut store(), SHOP);
+    let describe = |w: &Arc<causeway_model::Workload>| {
+        format!("{} {} {} {:?}", w.pod.uid, w.pod.identity, w.enrolled, w.pod.node.address)
+    };
+    assert_eq!(
+        delta.workloads.put.iter().map(describe).collect::<Vec<_>>(),
+        [
+            "out.shop shop/default false Some(10.1.0.4)",
+            "stray.shop shop/default true Some(10.1.0.4)",
+            "u-a shop/cart true Some(10.1.0.4)"
+        ]
+    );
+}
+
+#[test]
+fn endpoints_are_joined_to_their_pods() {
+    let delta = load(&mut store(), SHOP);
+    let slice = &delta.slices.put[0];
+    let endpoints = slice.endpoints.iter().map(|endpoint| match &endpoint.backend {
+        Backend::Enrolled(pod) => (pod.uid.to_string(), endpoint.readiness),
+        Backend::Address(ip) => (ip.to_string(), endpoint.readiness),
+    });
+    let expected = [
+        ("u-a", Readiness::Ready),
+        ("10.244.0.2", Readiness::Unready),
+        ("10.1.0.4", Readiness::Draining),
+        ("stray.shop", Readiness::Ready),
+    ];
+    assert_eq!(endpoints.collect::<Vec<_>>(), expected.map(|(name, readiness)| (name.to_owned(), readiness)));
+    assert_eq!(slice.ports, [PortMapping { service: 80, target: 8080 }]);
+}
+
+#[test]
+fn addresses_outside_the_ranges_are_captured_too() {
+    let captured =
+        load(&mut store(), SHOP).settings.unwrap().captured.iter().map(IpNet::to_string).collect::<Vec<_>>();
+    assert_eq!(captured, ["10.9.0.1/32", "10.96.0.0/16", "10.244.0.0/16", "20.0.0.1/32"]);
+}
+
+#[test]
+fn only_what_changed_is_passed_on() {
+    let mut store = store();
+    load(&mut store, SHOP);
+    assert!(load(&mut store, SHOP).is_empty());
+
+    let delta = load(&mut store, &SHOP.replace("port: 8080", "port: 8081"));
+    assert_eq!(
+        (delta.slices.put.len(), delta.workloads.put.len(), delta.services.put.len(), delta.settings),
+        (1, 0, 0, None)
+    );
+
+    let delta = load(&mut store, &SHOP.replace("address: 10.1.0.4", "address: 10.1.0.5"));
+    assert_eq!((delta.slices.put.len(), delta.workloads.put.len()), (1, 3));
+
+    parse(SHOP.as_bytes()).unwrap().iter().for_each(|object| store.remove(&object.key()));
+    let delta = store.delta();
+    assert_eq!(
+        (delta.slices.remove.len(), delta.workloads.remove.len(), delta.services.remove.len()),
+        (1, 3, 1)
+    );
+    assert!(store.namespaces.is_empty());
+}
+
+#[test]
+fn a_mistake_in_export_to_exports_nothing() {
+    let audience = |list: &str| {
+        let annotated = format!("name: cart, annotations: {{causeway.mesh/export-to: {list:?}}}, namespace");
+        load(&mut store(), &SHOP.replace("name: cart, namespace", &annotated)).slices.put[0].audience.clone()
+    };
+    assert_eq!(audience("*"), Audience::AllPeers);
+    assert_eq!(
+        audience("east, west,"),
+        Audience::Only(["east", "west"].map(|name| name.parse().unwrap()).into())
+    );
+    assert_eq!(audience(""), Audience::Only([].into()));
+    assert_eq!(audience("east;west"), Audience::Nobody);
+}

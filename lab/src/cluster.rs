@@ -1,0 +1,244 @@
+//! One cluster. The lab plays the kubelet, the container runtime and the EndpointSlice controller.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Context;
+use serde_json::json;
+
+use crate::host::feed;
+use crate::{Daemon, ENROLLED, Host, Plan, manifests, output, path};
+
+pub struct Cluster {
+    pub name: &'static str,
+    pub controller: Daemon,
+    pub nodes: Vec<Node>,
+    pub(crate) pods: Vec<Pod>,
+    pub(crate) services: Vec<Service>,
+    pub(crate) enrolled: BTreeMap<&'static str, bool>,
+}
+
+pub struct Node {
+    pub name: String,
+    pub address: Ipv4Addr,
+    pub proxy: Daemon,
+    next_pod: u8,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct PodSpec<'a> {
+    pub name: &'a str,
+    /// Its service account, and the name of the Service that selects it.
+    pub app: &'a str,
+    pub namespace: &'static str,
+    pub node: usize,
+    /// By default, the next free one of its node.
+    pub ip: Option<Ipv4Addr>,
+}
+
+impl<'a> PodSpec<'a> {
+    /// An enrolled pod. For `cart-1` the app is `cart`.
+    pub fn new(name: &'a str, node: usize) -> Self {
+        Self { name, app: name.split('-').next().unwrap_or(name), namespace: ENROLLED, node, ip: None }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Pod {
+    pub host: Host,
+    pub name: String,
+    pub uid: String,
+    pub ip: Ipv4Addr,
+    pub(crate) app: String,
+    pub(crate) namespace: &'static str,
+    pub(crate) node: usize,
+    /// Kubernetes learns a pod's address only after its network is set up.
+    pub(crate) running: bool,
+}
+
+impl std::ops::Deref for Pod {
+    type Target = Host;
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+pub(crate) struct Service {
+    pub namespace: &'static str,
+    pub name: String,
+    pub ip: Ipv4Addr,
+    /// Its own port, and the pods'.
+    pub ports: Vec<(u16, u16)>,
+    pub global: bool,
+}
+
+pub(crate) fn subnet(cluster: usize) -> String {
+    format!("10.10.{}", cluster + 1)
+}
+
+pub(crate) fn bridge(cluster: usize) -> String {
+    format!("vnet{}", cluster + 1)
+}
+
+impl Cluster {
+    pub(crate) fn build(plan: &Plan, index: usize) -> anyhow::Result<Self> {
+        let ((name, node_count), subnet, bridge) = (plan.clusters[index], subnet(index), bridge(index));
+        let dir = path(name).display().to_string();
+        ["manifests", "tokens"]
+            .iter()
+            .try_for_each(|folder| fs::create_dir_all(format!("{dir}/{folder}")))?;
+        output(
+            Command::new(&plan.binary)
+                .args(["ca", "issue", "--cluster", name, "--out", &format!("{dir}/ca"), "--dir"])
+                .arg(path("pki")),
+        )?;
+        Host::router()
+            .ip(&format!("link add name {bridge} up type bridge\naddress add {subnet}.1/24 dev {bridge}"))?;
+        let attach = |name: String, address: Ipv4Addr| {
+            let host = Host::create(name)?;
+            host.plug_into(&Host::router(), &bridge, address).map(|()| host)
+        };
+        let daemon = |host, line: String, extra: &[&str]| {
+            Daemon::new(host, plan.binary.clone(), line.split_whitespace().chain(extra.iter().copied()))
+        };
+
+        let peers = plan.clusters.iter().enumerate().filter(|(other, _)| *other != index);
+        let peers: String =
+            peers.map(|(other, (peer, _))| format!(" --peer {peer}={}.100", self::subnet(other))).collect();
+        let controller = daemon(
+            attach(format!("{name}.control"), format!("{subnet}.100").parse()?)?,
+            format!(
+                "control --cluster {name} --ca {dir}/ca --manifests {dir}/manifests --node-tokens {dir}/tokens \
+                 --pod-range 10.244.0.0/16 --service-range 10.96.0.0/16 {peers}"
+            ),
+            &plan.control_args,
+        );
+
+        let mut nodes = Vec::new();
+        for number in 1..=node_count {
+            // Node names repeat from cluster to cluster, as they can in real ones.
+            let (node, address) = (format!("node-{number}"), format!("{subnet}.{}", 10 + number).parse()?);
+            let host = attach(format!("{name}.{node}"), address)?;
+            let others = (1..=node_count).filter(|other| *other != number);
+            let routes: String = others
+                .map(|other| format!("route add 10.244.{other}.0/24 via {subnet}.{}\n", 10 + other))
+                .collect();
+            host.ip(&format!("link add name cni0 address 02:00:00:00:00:01 up type bridge\naddress add 10.244.{number}.1/24 dev cni0\n{routes}"))?;
+            fs::write(format!("{dir}/tokens/{node}"), format!("{:032x}\n", fastrand::u128(..)))?;
+            let line = format!(
+                "proxy --cluster {name} --node {node} --controller {subnet}.100 --roots {dir}/ca/ca.crt \
+                 --token-file {dir}/tokens/{node} --state-dir {dir}/{node}"
+            );
+            nodes.push(Node {
+                name: node,
+                address,
+                proxy: daemon(host, line, &plan.proxy_args),
+                next_pod: 2,
+            });
+        }
+
+        let enrolled = [(ENROLLED, true), (crate::UNENROLLED, false)].into();
+        let cluster = Self { name, controller, nodes, pods: Vec::new(), services: Vec::new(), enrolled };
+        cluster.publish().map(|()| cluster)
+    }
+
+    /// The folder that the controller follows.
+    pub fn manifests(&self) -> PathBuf {
+        path(self.name).join("manifests")
+    }
+
+    /// Fails as a real pod would, leaving nothing behind, if the plugin refuses it.
+    pub fn add_pod(&mut self, spec: PodSpec<'_>) -> anyhow::Result<Pod> {
+        let node = &mut self.nodes[spec.node];
+        let ip = spec.ip.unwrap_or(Ipv4Addr::new(10, 244, spec.node as u8 + 1, node.next_pod));
+        node.next_pod += 1;
+        let host = Host::create(format!("{}.{}", self.name, spec.name))?;
+        host.plug_into(&node.proxy.host, "cni0", ip)?;
+        let uid = format!("{:032x}", fastrand::u128(..));
+        let mut pod = Pod {
+            host,
+            name: spec.name.into(),
+            uid,
+            ip,
+            app: spec.app.into(),
+            namespace: spec.namespace,
+            node: spec.node,
+            running: false,
+        };
+        self.pods.push(pod.clone());
+        self.publish()?;
+        if let Err(error) = self.call_plugin("ADD", &pod) {
+            return self.remove_pod(&pod).and(Err(error));
+        }
+        pod.running = true;
+        self.pods.pop();
+        self.pods.push(pod.clone());
+        self.publish().map(|()| pod)
+    }
+
+    pub fn remove_pod(&mut self, pod: &Pod) -> anyhow::Result<()> {
+        self.destroy_pod(pod)?;
+        self.forget_pod(pod)
+    }
+
+    /// Removes the pod from its node, while Kubernetes still lists it.
+    pub fn destroy_pod(&self, pod: &Pod) -> anyhow::Result<()> {
+        self.call_plugin("DEL", pod)?;
+        pod.ip("link delete eth0")?;
+        pod.destroy()
+    }
+
+    pub fn forget_pod(&mut self, pod: &Pod) -> anyhow::Result<()> {
+        self.pods.retain(|listed| listed.uid != pod.uid);
+        self.publish()
+    }
+
+    /// Selects the pods of the app with this name. Returns its ClusterIP.
+    pub fn add_service(
+        &mut self,
+        namespace: &'static str,
+        name: &str,
+        ports: &[(u16, u16)],
+        global: bool,
+    ) -> anyhow::Result<Ipv4Addr> {
+        let ip = Ipv4Addr::new(10, 96, 0, 10 + self.services.len() as u8);
+        self.services.push(Service { namespace, name: name.into(), ip, ports: ports.into(), global });
+        self.publish().map(|()| ip)
+    }
+
+    pub fn enrol(&mut self, namespace: &'static str, enrolled: bool) -> anyhow::Result<()> {
+        self.enrolled.insert(namespace, enrolled);
+        self.publish()
+    }
+
+    /// Calls the plugin as a container runtime does, after the one that made the pod's interface.
+    pub fn call_plugin(&self, verb: &str, pod: &Pod) -> anyhow::Result<String> {
+        let node = &self.nodes[pod.node];
+        let config = json!({
+            "cniVersion": "1.0.0", "name": "lab", "type": "causeway-cni", "stateDir": path(self.name).join(&node.name),
+            "prevResult": {"cniVersion": "1.0.0", "interfaces": [{"name": "eth0"}], "ips": [{"address": format!("{}/24", pod.ip), "interface": 0}]},
+        });
+        let arguments = format!(
+            "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};K8S_POD_UID={}",
+            pod.namespace, pod.name, pod.uid
+        );
+        let mut plugin = node.proxy.host.command(path("causeway-cni"));
+        plugin.envs([
+            ("CNI_COMMAND", verb),
+            ("CNI_CONTAINERID", &pod.uid),
+            ("CNI_IFNAME", "eth0"),
+            ("CNI_ARGS", &arguments),
+        ]);
+        feed(plugin.env("CNI_NETNS", &pod.netns), &config.to_string())
+            .with_context(|| format!("{verb} of pod {}", pod.name))
+    }
+
+    fn publish(&self) -> anyhow::Result<()> {
+        let draft = self.manifests().join(".draft");
+        fs::write(&draft, serde_json::to_vec_pretty(&manifests::list(self))?)?;
+        Ok(fs::rename(draft, self.manifests().join("lab.json"))?)
+    }
+}

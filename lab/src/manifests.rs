@@ -1,0 +1,62 @@
+//! A cluster as the Kubernetes objects that would describe it.
+
+use serde_json::{Value, json};
+
+use crate::cluster::Service;
+use crate::{Cluster, Node, Pod};
+
+pub(crate) fn list(cluster: &Cluster) -> Value {
+    let namespaces = cluster.enrolled.iter().map(|(name, enrolled)| {
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": {"causeway.mesh/enabled": enrolled.to_string()}}})
+    });
+    let nodes = cluster.nodes.iter().map(|each| node(cluster, each));
+    let pods = cluster.pods.iter().map(|each| pod(cluster, each));
+    let services = cluster.services.iter().flat_map(|each| [service(each), slice(cluster, each)]);
+    json!({"apiVersion": "v1", "kind": "List", "items": namespaces.chain(nodes).chain(pods).chain(services).collect::<Value>()})
+}
+
+fn node(cluster: &Cluster, node: &Node) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Node",
+        "metadata": {"name": node.name, "labels": {"topology.kubernetes.io/region": cluster.name}},
+        "status": {"addresses": [{"type": "InternalIP", "address": node.address}]},
+    })
+}
+
+fn pod(cluster: &Cluster, pod: &Pod) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid, "labels": {"app": pod.app}},
+        "spec": {"nodeName": cluster.nodes[pod.node].name, "serviceAccountName": pod.app},
+        "status": if pod.running { json!({"phase": "Running", "podIP": pod.ip}) } else { json!({"phase": "Pending"}) },
+    })
+}
+
+fn service(service: &Service) -> Value {
+    let ports = service
+        .ports
+        .iter()
+        .map(|(port, target)| json!({"name": format!("p{port}"), "port": port, "targetPort": target}));
+    json!({
+        "apiVersion": "v1", "kind": "Service",
+        "metadata": {"name": service.name, "namespace": service.namespace, "labels": {"causeway.mesh/global": service.global.to_string()}},
+        "spec": {"clusterIP": service.ip, "selector": {"app": service.name}, "ports": ports.collect::<Value>()},
+    })
+}
+
+fn slice(cluster: &Cluster, service: &Service) -> Value {
+    let selected = cluster
+        .pods
+        .iter()
+        .filter(|pod| pod.running && pod.namespace == service.namespace && pod.app == service.name);
+    let endpoints = selected.map(|pod| {
+        json!({"addresses": [pod.ip], "conditions": {"ready": true}, "targetRef": {"kind": "Pod", "name": pod.name, "uid": pod.uid}})
+    });
+    let ports =
+        service.ports.iter().map(|(port, target)| json!({"name": format!("p{port}"), "port": target}));
+    json!({
+        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
+        "metadata": {"name": service.name, "namespace": service.namespace, "labels": {"kubernetes.io/service-name": service.name}},
+        "addressType": "IPv4", "endpoints": endpoints.collect::<Value>(), "ports": ports.collect::<Value>(),
+    })
+}

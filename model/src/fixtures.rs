@@ -1,0 +1,84 @@
+//! A cluster `home` with peers `east` and `west`, and one global service, for tests.
+
+use std::sync::Arc;
+
+use crate::*;
+
+pub fn pod(name: &str) -> Pod {
+    let node = Node { name: "node".parse().unwrap(), address: None };
+    Pod { uid: name.parse().unwrap(), identity: Identity::new("shop", name).unwrap(), node }
+}
+
+pub fn workload(name: &str, ip: &str, enrolled: bool) -> Workload {
+    Workload {
+        pod: pod(name),
+        name: name.parse().unwrap(),
+        ips: vec![ip.parse().unwrap()],
+        enrolled,
+        terminating: false,
+    }
+}
+
+pub fn service() -> Service {
+    Service {
+        name: "shop/cart".parse().unwrap(),
+        cluster_ips: vec!["10.96.0.1".parse().unwrap()],
+        shared_ips: vec!["20.0.0.1".parse().unwrap()],
+        ports: vec![80],
+        global: true,
+    }
+}
+
+pub fn slice(cluster: &str, pods: &[(&str, Readiness)]) -> Slice {
+    let endpoint =
+        |&(name, readiness): &(&str, _)| Endpoint { backend: Backend::Enrolled(pod(name)), readiness };
+    Slice {
+        key: SliceKey {
+            service: service().name,
+            cluster: cluster.parse().unwrap(),
+            name: "cart-1".parse().unwrap(),
+        },
+        ports: vec![PortMapping { service: 80, target: 8080 }],
+        endpoints: pods.iter().map(endpoint).collect(),
+        audience: Audience::Nobody,
+    }
+}
+
+pub fn snapshot(slices: Vec<Slice>) -> Delta {
+    let peers = ["east", "west"].map(|name| Peer::named(name.parse().unwrap())).into();
+    let settings = Some(Arc::new(Settings { peers, ..Settings::default() }));
+    let mut delta = Delta { replaces: vec!["home".parse().unwrap()], settings, ..Delta::default() };
+    delta.services.put.push(Arc::new(service()));
+    delta.slices.put.extend(slices.into_iter().map(Arc::new));
+    delta
+}
+
+pub fn mesh(slices: Vec<Slice>) -> Mesh {
+    let mut mesh = Mesh::new("home".parse().unwrap());
+    mesh.apply(&snapshot(slices));
+    mesh
+}
+
+pub fn put_workloads(mesh: &mut Mesh, workloads: impl IntoIterator<Item = Workload>) {
+    let mut delta = Delta::default();
+    delta.workloads.put.extend(workloads.into_iter().map(Arc::new));
+    mesh.apply(&delta);
+}
+
+pub fn route(mesh: &Mesh) -> &Route {
+    match mesh.resolve("10.96.0.1:80".parse().unwrap()) {
+        Destination::Service(route) => route,
+        other => panic!("{other:?}"),
+    }
+}
+
+pub fn label(target: Target<'_>) -> String {
+    match target {
+        Target::Pod { pod, .. } => pod.uid.to_string(),
+        Target::Plain(address) => address.to_string(),
+    }
+}
+
+pub fn tiers(mesh: &Mesh) -> Vec<Vec<String>> {
+    route(mesh).tiers.iter().map(|tier| tier.picks(0, 0).map(label).collect()).collect()
+}

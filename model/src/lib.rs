@@ -1,0 +1,24 @@
+//! The mesh as data, and every decision as a function of data and time. Nothing here does I/O.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::unwrap_used, clippy::panic)]
+
+mod admission;
+pub mod credit;
+mod inventory;
+mod mesh;
+mod names;
+pub mod placement;
+mod resources;
+mod route;
+pub mod upkeep;
+
+#[cfg(test)]
+mod fixtures;
+
+pub use admission::{Call, Party, Permit, Refusal};
+pub use inventory::{Changes, Delta, Inventory, Resource};
+pub use mesh::{Destination, Mesh};
+pub use names::*;
+pub use resources::*;
+pub use route::{Route, Target, Tier};

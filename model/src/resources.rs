@@ -1,0 +1,164 @@
+//! What a controller tells proxies and peers. Readers ignore fields they do not know.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+use crate::{ClusterName, Identity, Name, Namespace, NodeName, PodUid, ServiceName};
+
+/// Applications see remote callers at addresses from this range. AKS bars it from pod, Service and VNet
+/// ranges, and it avoids the link-local addresses that Azure, Cilium and node-local DNS use.
+pub const REMOTE_CALLERS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 64, 0), 18);
+
+/// What holds for a whole cluster.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The only other clusters that this one talks to, in failover order.
+    pub peers: Vec<Peer>,
+    /// Enrolled pods' TCP to these addresses goes through the proxy.
+    pub captured: Vec<IpNet>,
+    pub enrolled_namespaces: BTreeSet<Namespace>,
+}
+
+impl Settings {
+    pub fn peer(&self, cluster: &ClusterName) -> Option<&Peer> {
+        self.peers.iter().find(|peer| peer.name == *cluster)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub name: ClusterName,
+    /// Where applications see this cluster's callers come from.
+    pub source: Ipv4Addr,
+}
+
+impl Peer {
+    /// The source address follows from the name alone, by FNV-1a. Users write it into allow-lists, so this
+    /// must never change.
+    pub fn named(name: ClusterName) -> Self {
+        let hash = name
+            .as_str()
+            .bytes()
+            .fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        let hosts = REMOTE_CALLERS.hostmask().to_bits() - 1;
+        Self { name, source: Ipv4Addr::from_bits(REMOTE_CALLERS.network().to_bits() + 1 + hash % hosts) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub name: NodeName,
+    /// Where its proxy takes tunnels. Without one, its enrolled pods are unreachable from other nodes.
+    pub address: Option<IpAddr>,
+}
+
+/// All that a caller needs in order to reach a pod.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pod {
+    pub uid: PodUid,
+    pub identity: Identity,
+    pub node: Node,
+}
+
+/// A scheduled pod of this cluster that has its own network and has not finished.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub pod: Pod,
+    pub name: Name,
+    pub ips: Vec<IpAddr>,
+    pub enrolled: bool,
+    pub terminating: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Service {
+    pub name: ServiceName,
+    pub cluster_ips: Vec<IpAddr>,
+    /// External and load balancer addresses, whose other ports may belong to something else.
+    pub shared_ips: Vec<IpAddr>,
+    /// TCP ports only.
+    pub ports: Vec<u16>,
+    /// Whether callers may fail over to other clusters.
+    pub global: bool,
+}
+
+/// Some of the endpoints that one cluster has for one service.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Slice {
+    pub key: SliceKey,
+    pub ports: Vec<PortMapping>,
+    pub endpoints: Vec<Endpoint>,
+    pub audience: Audience,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct SliceKey {
+    pub service: ServiceName,
+    pub cluster: ClusterName,
+    pub name: Name,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct PortMapping {
+    pub service: u16,
+    pub target: u16,
+}
+
+/// The other clusters that may call a slice's endpoints.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Audience {
+    Nobody,
+    Only(BTreeSet<ClusterName>),
+    AllPeers,
+}
+
+impl Audience {
+    pub fn includes(&self, cluster: &ClusterName) -> bool {
+        match self {
+            Self::Nobody => false,
+            Self::Only(clusters) => clusters.contains(cluster),
+            Self::AllPeers => true,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub backend: Backend,
+    pub readiness: Readiness,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Backend {
+    Enrolled(Pod),
+    /// Outside the mesh, so reachable only from its own cluster.
+    Address(IpAddr),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Readiness {
+    Ready,
+    /// Terminating but still serving: a last resort.
+    Draining,
+    Unready,
+}
+
+impl Slice {
+    /// What `peer` may know of this slice: its enrolled pods, and nothing of who else may call them.
+    pub fn exported_to(&self, peer: &ClusterName) -> Option<Arc<Slice>> {
+        let enrolled =
+            self.endpoints.iter().filter(|endpoint| matches!(endpoint.backend, Backend::Enrolled(_)));
+        self.audience.includes(peer).then(|| {
+            Arc::new(Slice {
+                key: self.key.clone(),
+                ports: self.ports.clone(),
+                endpoints: enrolled.cloned().collect(),
+                audience: Audience::Nobody,
+            })
+        })
+    }
+}

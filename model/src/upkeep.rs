@@ -1,0 +1,80 @@
+//! When a tunnel is pinged, replaced or closed.
+
+use std::time::{Duration, Instant};
+
+const PING_AFTER: Duration = Duration::from_secs(4);
+/// Longer than [`PING_AFTER`] by more than any round trip, so a live tunnel always counts as heard.
+const HEARD_LATELY: Duration = Duration::from_secs(5);
+/// Long enough for TCP to ride out a short outage with every stream intact.
+const DEAD_AFTER: Duration = Duration::from_secs(120);
+const IDLE_AFTER: Duration = Duration::from_secs(300);
+
+/// Whether first bytes may ride with an open. They cannot be retried elsewhere if the path is dead.
+pub fn heard_lately(heard: Instant, now: Instant) -> bool {
+    now.saturating_duration_since(heard) < HEARD_LATELY
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Lifetime {
+    retires: Instant,
+    expires: Instant,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Upkeep {
+    /// Break it, with whatever it still carries.
+    Close(&'static str),
+    Keep {
+        ping: bool,
+        /// Take no new streams, and move the open ones to a fresh tunnel.
+        retire: bool,
+        check_at: Instant,
+    },
+}
+
+impl Lifetime {
+    /// `valid_for` is the time left on the first certificate to expire. Both ends renew at half life, so
+    /// with a quarter of it left, a new tunnel gets fresh ones.
+    pub fn new(now: Instant, valid_for: Duration) -> Self {
+        Self { retires: now + (valid_for / 4 * 3).max(Duration::from_millis(500)), expires: now + valid_for }
+    }
+
+    /// `used` is when the tunnel last carried a stream or was wanted as a standby.
+    pub fn upkeep(&self, now: Instant, heard: Instant, used: Instant) -> Upkeep {
+        if now >= self.expires {
+            return Upkeep::Close("its certificates expired");
+        }
+        if now >= heard + DEAD_AFTER {
+            return Upkeep::Close("the peer went silent");
+        }
+        let deadlines = [heard + PING_AFTER, self.retires, self.expires];
+        Upkeep::Keep {
+            ping: now >= heard + PING_AFTER,
+            retire: now >= self.retires || now >= used + IDLE_AFTER,
+            check_at: deadlines.into_iter().filter(|at| *at > now).fold(now + PING_AFTER, Instant::min),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tunnel_is_pinged_retired_and_closed_on_time() {
+        let start = Instant::now();
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let lifetime = Lifetime::new(start, Duration::from_secs(4000));
+        let upkeep = |now, heard, used| lifetime.upkeep(at(now), at(heard), at(used));
+        let keep = |ping, retire, check| Upkeep::Keep { ping, retire, check_at: at(check) };
+
+        assert_eq!(upkeep(1, 0, 0), keep(false, false, 4));
+        assert_eq!(upkeep(4, 0, 0), keep(true, false, 8));
+        assert_eq!(upkeep(300, 300, 0), keep(false, true, 304));
+        assert_eq!(upkeep(2999, 2999, 2999), keep(false, false, 3000));
+        assert_eq!(upkeep(3000, 3000, 3000), keep(false, true, 3004));
+        assert_eq!(upkeep(120, 0, 120), Upkeep::Close("the peer went silent"));
+        assert_eq!(upkeep(4000, 4000, 4000), Upkeep::Close("its certificates expired"));
+        assert!(heard_lately(at(0), at(4)) && !heard_lately(at(0), at(5)));
+    }
+}

@@ -1,0 +1,69 @@
+//! The node proxy. It knows nothing of Kubernetes: the controller gives it a model, and the CNI plugin pods.
+//!
+//! A connection leaves through [`outbound`] and arrives through [`inbound`], both on worker threads. The main
+//! thread follows the controller and the plugin, and publishes what it learns in [`node::Node`].
+
+#![deny(clippy::unwrap_used, clippy::panic)]
+
+mod buffer;
+mod controller;
+mod credentials;
+mod inbound;
+mod node;
+mod outbound;
+mod plugin;
+mod pods;
+mod readiness;
+mod relay;
+mod tunnel;
+mod worker;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use causeway_ca::Roots;
+use causeway_cni::StateDir;
+use causeway_model::{ClusterName, NodeName};
+use causeway_wire::dial::ControlAddress;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::sync::{mpsc, watch};
+
+/// The log target of one line for each connection, at each end.
+pub const ACCESS_LOG: &str = "access";
+
+pub struct Config {
+    pub cluster: ClusterName,
+    pub node: NodeName,
+    pub controller: ControlAddress,
+    /// The trusted roots, in PEM.
+    pub roots: PathBuf,
+    /// Read afresh for each session, since Kubernetes rotates it.
+    pub token_file: PathBuf,
+    pub state_dir: StateDir,
+    pub workers: NonZeroUsize,
+    /// In bytes, for data that applications have not read yet.
+    pub buffer_budget: usize,
+}
+
+pub async fn run(config: Config) -> anyhow::Result<()> {
+    // Every connection takes a descriptor, and the usual soft limit is 1,024.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+
+    let roots = Roots::read(&config.roots).context("cannot read the trusted roots")?;
+    // The port comes first: holding it shows that no other proxy owns the plugin's socket.
+    let address = SocketAddr::from((Ipv4Addr::UNSPECIFIED, causeway_wire::TUNNEL_PORT));
+    let tunnels = tunnel::listen(address).with_context(|| format!("cannot listen on {address}"))?;
+    let plugin_socket = plugin::listen(&config.state_dir)?;
+    let node = node::Node::start(config, roots)?;
+    node.workers.spawn(0, move |worker| inbound::accept_tunnels(worker, tunnels));
+
+    let (local_sender, local) = watch::channel(controller::Local::default());
+    let (request_sender, requests) = mpsc::channel(64);
+    tokio::spawn(controller::follow(node, local_sender));
+    tokio::spawn(plugin::serve(plugin_socket, request_sender));
+    tracing::info!(node = %node.config.node, "proxy started");
+    pods::manage(node, local, requests).await
+}

@@ -1,0 +1,62 @@
+//! What every thread of the proxy shares.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use causeway_ca::{Roots, Svid};
+use causeway_cni::Capture;
+use causeway_model::{Identity, Mesh, PodUid};
+use causeway_wire::sni::Digest;
+use tokio::sync::Semaphore;
+
+use crate::Config;
+use crate::relay::{Arrivals, Budget};
+use crate::worker::Workers;
+
+/// In each direction. Further tunnels wait their turn on the way out, and are refused on the way in.
+const MAX_HANDSHAKES: usize = 256;
+
+pub struct Node {
+    pub config: Config,
+    pub roots: Roots,
+    pub mesh: ArcSwap<Mesh>,
+    pub pods: ArcSwap<HashMap<PodUid, Arc<LocalPod>>>,
+    /// By the digest of their identity, as a tunnel's server name gives it.
+    pub svids: ArcSwap<HashMap<Digest, (Identity, Svid)>>,
+    pub budget: Budget,
+    pub arrivals: Arrivals,
+    pub handshakes_in: Semaphore,
+    pub handshakes_out: Semaphore,
+    pub workers: Workers,
+}
+
+/// A captured pod on this node.
+pub struct LocalPod {
+    pub uid: PodUid,
+    pub ip: Ipv4Addr,
+    pub capture: Capture,
+}
+
+impl Node {
+    /// Starts the workers. The node lives as long as the process, which spares every task a reference count.
+    pub fn start(config: Config, roots: Roots) -> io::Result<&'static Self> {
+        let (workers, launch) = Workers::new(config.workers);
+        let node = Box::leak(Box::new(Self {
+            mesh: ArcSwap::from_pointee(Mesh::new(config.cluster.clone())),
+            pods: ArcSwap::default(),
+            svids: ArcSwap::default(),
+            budget: Budget::new(config.buffer_budget),
+            arrivals: Arrivals::default(),
+            handshakes_in: Semaphore::new(MAX_HANDSHAKES),
+            handshakes_out: Semaphore::new(MAX_HANDSHAKES),
+            workers,
+            roots,
+            config,
+        }));
+        launch.start(node)?;
+        Ok(node)
+    }
+}

@@ -1,0 +1,192 @@
+//! Finding someone to answer a connection: resolve, pick, open, and on to the next endpoint if refused.
+
+use std::future::poll_fn;
+use std::net::{SocketAddr, SocketAddrV4};
+use std::rc::Rc;
+use std::time::Duration;
+
+use causeway_model::{Call, Destination, Mesh, Party, Pod, Refusal, Route, ServiceName, Target, spread};
+use causeway_wire::open::Open;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::node::LocalPod;
+use crate::relay::{App, Client};
+use crate::tunnel::{self, Pipe, Tunnel};
+use crate::worker::Worker;
+use crate::{ACCESS_LOG, inbound};
+
+/// How long a connection waits for news that may be on its way: a new pod's address, or a certificate.
+const HOLD: Duration = Duration::from_secs(3);
+/// Longer than the destination takes to give up on its own dial.
+const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+
+pub enum Upstream {
+    /// `frames_sent` of the client's early frames have gone down this stream.
+    Stream {
+        pipe: Pipe,
+        tunnel: Rc<Tunnel>,
+        frames_sent: usize,
+    },
+    Socket(App),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the address is not a known pod or Service")]
+    Unknown,
+    #[error("the Service has no such port, or no ready endpoint")]
+    NoEndpoint,
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    Unreachable(Rc<str>),
+    /// The only failure after which no other endpoint may be tried.
+    #[error("the tunnel failed after the first bytes were sent")]
+    MaybeDelivered,
+}
+
+impl Failure {
+    fn may_pass(&self) -> bool {
+        matches!(self, Self::Unknown | Self::Unreachable(_) | Self::Refused(Refusal::Unavailable))
+    }
+}
+
+/// `None` means that `to` is no business of the mesh's. With a `client`, its first bytes may ride along.
+pub async fn connect(
+    worker: &'static Worker,
+    pod: &LocalPod,
+    to: SocketAddrV4,
+    mut client: Option<&mut Client>,
+) -> Result<Option<Upstream>, Failure> {
+    let (started, mut pause) = (Instant::now(), Duration::from_millis(5));
+    loop {
+        let mesh = worker.node.mesh.load_full();
+        match resolve(worker, &mesh, pod, to, client.as_deref_mut()).await {
+            Err(failure) if failure.may_pass() && started.elapsed() + pause < HOLD => sleep(pause).await,
+            outcome => return outcome,
+        }
+        pause = (pause * 2).min(Duration::from_millis(200));
+    }
+}
+
+async fn resolve(
+    worker: &'static Worker,
+    mesh: &Mesh,
+    pod: &LocalPod,
+    to: SocketAddrV4,
+    client: Option<&mut Client>,
+) -> Result<Option<Upstream>, Failure> {
+    let workload = mesh
+        .workload(&pod.uid)
+        .ok_or_else(|| Failure::Unreachable("the calling pod is no longer in the mesh".into()))?;
+    let mut dialler = Dialler { worker, mesh, pod, caller: &workload.pod, client };
+    match mesh.resolve(to.into()) {
+        Destination::Service(route) => dialler.pick(route).await.map(Some),
+        Destination::Pod(target) => dialler.reach(target, None).await.map(Some),
+        Destination::Outside => Ok(None),
+        Destination::Closed => Err(Failure::NoEndpoint),
+        Destination::Unknown => Err(Failure::Unknown),
+    }
+}
+
+pub async fn dial_plain(pod: &LocalPod, to: SocketAddrV4) -> Result<Upstream, Failure> {
+    Ok(Upstream::Socket(App::dial(pod.capture.socket_out_of_pod(to), to).await?))
+}
+
+struct Dialler<'a> {
+    worker: &'static Worker,
+    mesh: &'a Mesh,
+    pod: &'a LocalPod,
+    caller: &'a Pod,
+    client: Option<&'a mut Client>,
+}
+
+impl Dialler<'_> {
+    async fn pick(&mut self, route: &Route) -> Result<Upstream, Failure> {
+        let (pool, subset) = (&self.worker.pool, spread((&self.caller.identity, &self.caller.node.name)));
+        route
+            .standbys(subset)
+            .filter_map(|target| self.key(target))
+            .for_each(|key| pool.warm(self.worker, key));
+
+        let mut failure = Failure::NoEndpoint;
+        for tier in &route.tiers {
+            let mut turn = fastrand::usize(..usize::MAX / 2);
+            if tier.remote {
+                // Far away a handshake is slow, so start at a warm tunnel while the chosen one is made.
+                let mut keys = tier.picks(subset, turn).filter_map(|target| self.key(target)).peekable();
+                keys.peek().into_iter().for_each(|key| pool.warm(self.worker, key.clone()));
+                turn += keys.position(|key| pool.is_warm(&key)).unwrap_or(0);
+            }
+            for target in tier.picks(subset, turn) {
+                match self.reach(self.mesh.secure(target), Some(&route.service)).await {
+                    Ok(upstream) => return Ok(upstream),
+                    Err(Failure::MaybeDelivered) => return Err(Failure::MaybeDelivered),
+                    Err(latest) if latest.may_pass() || !failure.may_pass() => failure = latest,
+                    Err(_) => {}
+                }
+            }
+        }
+        Err(failure)
+    }
+
+    async fn reach(
+        &mut self,
+        target: Target<'_>,
+        service: Option<&ServiceName>,
+    ) -> Result<Upstream, Failure> {
+        let (cluster, callee, port) = match target {
+            Target::Pod { cluster, pod, port } => (cluster, pod, port),
+            Target::Plain(SocketAddr::V4(address)) => return dial_plain(self.pod, address).await,
+            Target::Plain(SocketAddr::V6(_)) => return Err(Failure::NoEndpoint),
+        };
+        let call =
+            Call { from: self.caller.uid.clone(), to: callee.uid.clone(), port, service: service.cloned() };
+        if cluster == self.mesh.cluster() && callee.node.name == self.caller.node.name {
+            let caller = Party {
+                cluster: cluster.clone(),
+                node: callee.node.name.clone(),
+                identity: self.caller.identity.clone(),
+            };
+            let server = inbound::deliver(self.worker.node, &caller, &callee.identity, &call).await?;
+            tracing::info!(target: ACCESS_LOG, caller = %caller.identity, server = %callee.identity, pod = %callee.uid, port, "same node");
+            return Ok(Upstream::Socket(server));
+        }
+        let key = self.key(target).ok_or_else(|| {
+            Failure::Unreachable(format!("node {} has no address", callee.node.name).into())
+        })?;
+        let tunnel = self.worker.pool.get(self.worker, key).await.map_err(Failure::Unreachable)?;
+        let (pipe, frames_sent) = self.open(&tunnel, call).await?;
+        tracing::info!(target: ACCESS_LOG, server = %tunnel.server_id(), %cluster, pod = %callee.uid, port, "outbound");
+        Ok(Upstream::Stream { pipe, tunnel, frames_sent })
+    }
+
+    async fn open(&mut self, tunnel: &Tunnel, call: Call) -> Result<(Pipe, usize), Failure> {
+        let mut opening =
+            tunnel.open(&Open::Call(call)).map_err(|error| Failure::Unreachable(error.to_string().into()))?;
+        let (mut client, mut frames_sent) = (self.client.as_deref_mut().filter(|_| tunnel.heard_lately()), 0);
+        let answer = poll_fn(|cx| {
+            let answer = opening.poll_answer(cx);
+            if let Some(client) = client.as_mut().filter(|_| answer.is_pending()) {
+                for frame in &client.poll_early(cx)[frames_sent..] {
+                    opening.send(frame.clone());
+                    frames_sent += 1;
+                }
+            }
+            answer
+        });
+        let reason = match timeout(OPEN_PATIENCE, answer).await {
+            Ok(Ok(receiver)) => return Ok((opening.into_pipe(receiver?), frames_sent)),
+            Ok(Err(error)) => format!("the tunnel broke: {error}"),
+            Err(_) => "the destination node did not answer".into(),
+        };
+        Err(if frames_sent > 0 { Failure::MaybeDelivered } else { Failure::Unreachable(reason.into()) })
+    }
+
+    fn key(&self, target: Target<'_>) -> Option<tunnel::Key> {
+        let Target::Pod { cluster, pod, .. } = target else { return None };
+        let callee =
+            Party { cluster: cluster.clone(), node: pod.node.name.clone(), identity: pod.identity.clone() };
+        Some(tunnel::Key { caller: self.caller.identity.clone(), callee, address: pod.node.address? })
+    }
+}

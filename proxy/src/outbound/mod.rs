@@ -1,0 +1,233 @@
+//! Connections that this node's pods make.
+//!
+//! Towards a destination that answered lately, the kernel completes the application's handshake at once and
+//! its first bytes ride with the open. Towards any other, the SYN is held until the far end has answered, so
+//! that a closed port fails `connect` just as it would without the mesh.
+
+mod connect;
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
+use std::net::SocketAddrV4;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use causeway_cni::{Intake, Syn, receive_held};
+use socket2::Socket;
+use tokio::io::Interest;
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use self::connect::{Failure, Upstream, connect, dial_plain};
+use crate::node::LocalPod;
+use crate::readiness::Watched;
+use crate::relay::{self, App, Client, Relay, Stop};
+use crate::tunnel::Tunnel;
+use crate::worker::{Seat, Worker};
+
+/// Per pod. Further SYNs are dropped, and TCP sends them again.
+const MAX_HELD: usize = 4096;
+/// How long an open upstream waits for the handshake that was just let through.
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(2);
+
+/// One pod's connections whose SYN is held, or was a moment ago.
+#[derive(Default)]
+struct Held {
+    /// To tell a retransmission from a new connection.
+    syns: HashSet<(SocketAddrV4, u32)>,
+    /// Upstreams that wait for their application's socket. Any from this pod to that address will do, which
+    /// matters because NAT may change the source port on the way to the listener.
+    ready: HashMap<SocketAddrV4, VecDeque<oneshot::Sender<Socket>>>,
+}
+
+pub async fn serve(worker: &'static Worker, pod: Arc<LocalPod>, intake: Intake, stop: oneshot::Receiver<()>) {
+    let held = Rc::default();
+    let result = tokio::select! {
+        result = accept_connections(worker, &pod, intake.listener, &held) => result,
+        result = accept_syns(worker, &pod, intake.held, &held) => result,
+        _ = stop => Ok(()),
+    };
+    if let Err(error) = result {
+        tracing::error!(pod = %pod.uid, "cannot take the pod's connections: {error}");
+    }
+}
+
+async fn accept_connections(
+    worker: &'static Worker,
+    pod: &Arc<LocalPod>,
+    listener: Socket,
+    held: &RefCell<Held>,
+) -> io::Result<()> {
+    let listener = Watched::new(listener, Interest::READABLE)?;
+    loop {
+        let socket = match listener.accept().await {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                worker.rest(error).await;
+                continue;
+            }
+        };
+        let to = socket.original_dst_v4().ok().and_then(|address| address.as_socket_ipv4());
+        // A loopback address means that the pod dialled the listener itself.
+        let Some(to) = to.filter(|to| !to.ip().is_loopback()) else { continue };
+        let Some(socket) = held.borrow_mut().claim(to, socket) else { continue };
+        let (pod, index) = (pod.clone(), worker.place());
+        let seat = worker.node.workers.seat(index);
+        if index == worker.index {
+            spawn_local(carry_accepted(worker, seat, pod, socket, to));
+        } else {
+            worker.node.workers.spawn(index, move |worker| carry_accepted(worker, seat, pod, socket, to));
+        }
+    }
+}
+
+async fn accept_syns(
+    worker: &'static Worker,
+    pod: &Arc<LocalPod>,
+    syns: Socket,
+    held: &Rc<RefCell<Held>>,
+) -> io::Result<()> {
+    let syns = Watched::new(syns, Interest::READABLE)?;
+    loop {
+        for syn in syns.async_io(Interest::READABLE, receive_held).await? {
+            let mut state = held.borrow_mut();
+            if state.syns.len() < MAX_HELD && state.syns.insert((syn.from, syn.sequence)) {
+                spawn_local(carry_held(worker, pod.clone(), syn, held.clone()));
+            }
+        }
+    }
+}
+
+async fn carry_accepted(
+    worker: &'static Worker,
+    _seat: Seat,
+    pod: Arc<LocalPod>,
+    socket: Socket,
+    to: SocketAddrV4,
+) {
+    // Boxed, so that a connection keeps only the relay's state for its lifetime.
+    let opened = Box::pin(async move {
+        let mut client = Client::new(socket).ok()?;
+        let connected = connect(worker, &pod, to, Some(&mut client)).await;
+        if !matches!(connected, Ok(Some(_)))
+            && let Err(error) = pod.capture.hold(to)
+        {
+            worker.warn(format_args!("cannot hold pod {}'s connections to {to}: {error}", pod.uid));
+        }
+        let upstream = match connected.transpose() {
+            Some(result) => result,
+            None => dial_plain(&pod, to).await,
+        };
+        upstream
+            .map(|upstream| Joined::new(worker, client, upstream))
+            .map_err(|failure| report(worker, &pod, to, &failure))
+            .ok()
+    });
+    if let Some(joined) = opened.await {
+        joined.carry(worker).await;
+    }
+}
+
+async fn carry_held(worker: &'static Worker, pod: Arc<LocalPod>, syn: Syn, held: Rc<RefCell<Held>>) {
+    let opened = Box::pin(async move {
+        let answered = answer_syn(worker, &pod, &syn, &held).await;
+        held.borrow_mut().finish(&syn);
+        answered.unwrap_or_else(|error| {
+            worker.warn(format_args!("cannot answer pod {}'s connection to {}: {error}", pod.uid, syn.to));
+            None
+        })
+    });
+    let Some((socket, upstream)) = opened.await else { return };
+    // A burst of first connections all opens here, where the pod's tunnels are.
+    let _seat = worker.seat();
+    if let Ok(client) = Client::new(socket) {
+        Joined::new(worker, client, upstream).carry(worker).await;
+    }
+}
+
+async fn answer_syn(
+    worker: &'static Worker,
+    pod: &LocalPod,
+    syn: &Syn,
+    held: &RefCell<Held>,
+) -> io::Result<Option<(Socket, Upstream)>> {
+    match connect(worker, pod, syn.to, None).await {
+        Ok(Some(upstream)) => {
+            let (sender, socket) = oneshot::channel();
+            held.borrow_mut().ready.entry(syn.to).or_default().push_back(sender);
+            pod.capture.admit(syn)?;
+            Ok(timeout(HANDSHAKE_PATIENCE, socket)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .map(|socket| (socket, upstream)))
+        }
+        Ok(None) => pod.capture.release(syn).map(|()| None),
+        Err(failure) => {
+            report(worker, pod, syn.to, &failure);
+            pod.capture.refuse(syn).map(|()| None)
+        }
+    }
+}
+
+fn report(worker: &Worker, pod: &LocalPod, to: SocketAddrV4, failure: &Failure) {
+    worker.warn(format_args!("pod {} cannot reach {to}: {failure}", pod.uid));
+}
+
+impl Held {
+    /// Gives `socket` to an upstream that waits for it, or back to the caller.
+    fn claim(&mut self, to: SocketAddrV4, mut socket: Socket) -> Option<Socket> {
+        while let Some(waiting) = self.ready.get_mut(&to).and_then(VecDeque::pop_front) {
+            socket = waiting.send(socket).err()?;
+        }
+        Some(socket)
+    }
+
+    fn finish(&mut self, syn: &Syn) {
+        self.syns.remove(&(syn.from, syn.sequence));
+        if self.ready.get(&syn.to).is_some_and(|waiting| waiting.iter().all(oneshot::Sender::is_closed)) {
+            self.ready.remove(&syn.to);
+        }
+    }
+}
+
+/// An application's connection and the one it was put through to.
+enum Joined {
+    Tunnelled(Box<Relay>, Rc<Tunnel>),
+    Spliced(App, App),
+}
+
+impl Joined {
+    fn new(worker: &Worker, client: Client, upstream: Upstream) -> Self {
+        match upstream {
+            Upstream::Stream { pipe, tunnel, frames_sent } => {
+                Self::Tunnelled(Box::new(client.into_relay(pipe, frames_sent, &worker.node.budget)), tunnel)
+            }
+            Upstream::Socket(mut server) => Self::Spliced(client.into_app(&mut server), server),
+        }
+    }
+
+    async fn carry(self, worker: &'static Worker) {
+        let (mut relay, mut tunnel) = match self {
+            Self::Spliced(client, server) => return relay::splice(client, server).await,
+            Self::Tunnelled(relay, tunnel) => (relay, tunnel),
+        };
+        let stop: Stop = loop {
+            let replacement = async {
+                tunnel.retired().await;
+                Box::pin(tunnel.replace_stream(worker)).await
+            };
+            let (next, pipe, ticket) = tokio::select! {
+                biased;
+                stop = relay.run() => break stop,
+                replaced = replacement => replaced,
+            };
+            relay.move_to(pipe, ticket);
+            tunnel = next;
+        };
+        relay.close(stop).await;
+    }
+}

@@ -1,0 +1,217 @@
+//! Keeps each sandbox on this node captured or not, as the model says of its pod.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use causeway_cni::{Attachment, Capture, ContainerId, Enrolment, Netns, Ranges, Reply};
+use causeway_model::{PodUid, REMOTE_CALLERS, Workload, spread};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use crate::controller::Local;
+use crate::node::{LocalPod, Node};
+use crate::outbound;
+use crate::plugin::Request;
+
+/// How long a new pod waits for the controller to mention it. The kubelet often hears of it first.
+const NEWS_PATIENCE: Duration = Duration::from_secs(3);
+const RETRY: Duration = Duration::from_secs(1);
+
+struct Pods {
+    node: &'static Node,
+    sandboxes: HashMap<ContainerId, Sandbox>,
+    enrolment: Option<Enrolment>,
+}
+
+struct Sandbox {
+    uid: PodUid,
+    attachment: Attachment,
+    /// What the rules are known to capture. Unknown at first, since an earlier proxy may have left some.
+    applied: Option<Ranges>,
+    serving: Option<Serving>,
+    failure: Option<(String, Instant)>,
+}
+
+struct Serving {
+    pod: Arc<LocalPod>,
+    /// Dropping this closes the pod's listener. Its open connections carry on.
+    _intake: oneshot::Sender<()>,
+}
+
+pub async fn manage(
+    node: &'static Node,
+    mut local: watch::Receiver<Local>,
+    mut requests: mpsc::Receiver<Request>,
+) -> anyhow::Result<()> {
+    let mut pods = Pods { node, sandboxes: HashMap::new(), enrolment: None };
+    node.config.state_dir.container_ids()?.iter().for_each(|container| pods.reload(container));
+    let mut waiting: Vec<(Request, Instant)> = Vec::new();
+    loop {
+        let current = local.borrow_and_update().clone();
+        pods.reconcile(&current).await;
+        for (request, deadline) in std::mem::take(&mut waiting) {
+            match pods.status(&request.container, &current) {
+                Reply::Unknown if current.connected && Instant::now() < deadline => {
+                    waiting.push((request, deadline))
+                }
+                reply => drop(request.reply.send(reply)),
+            }
+        }
+
+        let retries = pods.sandboxes.values().filter_map(|sandbox| Some(sandbox.failure.as_ref()?.1));
+        let wake = retries.chain(waiting.iter().map(|(_, deadline)| *deadline)).min();
+        let mut arrived = Vec::new();
+        tokio::select! {
+            changed = local.changed() => changed?,
+            _ = requests.recv_many(&mut arrived, usize::MAX) => {}
+            () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
+        }
+        for request in arrived {
+            pods.reload(&request.container);
+            waiting.push((request, Instant::now() + NEWS_PATIENCE));
+        }
+    }
+}
+
+impl Pods {
+    fn reload(&mut self, container: &ContainerId) {
+        match self.read(container) {
+            Ok(Some(sandbox))
+                if self
+                    .sandboxes
+                    .get(container)
+                    .is_some_and(|known| known.attachment.netns == sandbox.attachment.netns) => {}
+            Ok(Some(sandbox)) => drop(self.sandboxes.insert(container.clone(), sandbox)),
+            Ok(None) => drop(self.sandboxes.remove(container)),
+            Err(error) => {
+                tracing::error!(container = container.as_str(), "cannot use a pod's attachment: {error:#}")
+            }
+        }
+    }
+
+    fn read(&self, container: &ContainerId) -> anyhow::Result<Option<Sandbox>> {
+        let state = &self.node.config.state_dir;
+        let Some(attachment) = state.attachment(container)? else { return Ok(None) };
+        let uid = match &attachment.uid {
+            Some(uid) => uid.parse()?,
+            None => PodUid::from_name(&attachment.namespace.parse()?, &attachment.name.parse()?),
+        };
+        Ok(Some(Sandbox { uid, attachment, applied: None, serving: None, failure: None }))
+    }
+
+    fn status(&self, container: &ContainerId, local: &Local) -> Reply {
+        let Some(sandbox) = self.sandboxes.get(container) else {
+            return Reply::Failed("the proxy has no usable record of its network".into());
+        };
+        match (local.workloads.get(&sandbox.uid), &sandbox.failure) {
+            (None, _) => Reply::Unknown,
+            (Some(workload), _) if !workload.enrolled => Reply::NotEnrolled,
+            (Some(_), Some((reason, _))) => Reply::Failed(reason.clone()),
+            (Some(_), None) => Reply::Captured,
+        }
+    }
+
+    async fn reconcile(&mut self, local: &Local) {
+        let Some(settings) = &local.settings else { return };
+        self.record_enrolment(Enrolment {
+            namespaces: settings.enrolled_namespaces.iter().map(ToString::to_string).collect(),
+            except_pods: local
+                .workloads
+                .values()
+                .filter(|workload| !workload.enrolled)
+                .map(|workload| workload.pod.uid.to_string())
+                .collect(),
+        });
+
+        let mut changes = JoinSet::new();
+        for (container, mut sandbox) in std::mem::take(&mut self.sandboxes) {
+            if sandbox.failure.as_ref().is_none_or(|(_, retry)| *retry <= Instant::now()) {
+                // A pod that the model has lost is left as it is: captured pods stay closed in.
+                let workload = local.workloads.get(&sandbox.uid).cloned();
+                let captured = if workload.as_ref().is_some_and(|workload| workload.enrolled) {
+                    settings.captured.clone()
+                } else {
+                    Vec::new()
+                };
+                let wanted = Ranges { captured, remote_callers: REMOTE_CALLERS };
+                if let Some(workload) = workload.filter(|_| sandbox.applied.as_ref() != Some(&wanted)) {
+                    let node = self.node;
+                    changes.spawn_blocking(move || (container, sandbox.change(node, &workload, wanted)));
+                    continue;
+                }
+                sandbox.failure = None;
+            }
+            self.sandboxes.insert(container, sandbox);
+        }
+        for (container, sandbox) in changes.join_all().await {
+            match sandbox {
+                Some(sandbox) => drop(self.sandboxes.insert(container, sandbox)),
+                None => drop(self.node.config.state_dir.remove_attachment(&container)),
+            }
+        }
+
+        let mut oldest_first: Vec<_> = self.sandboxes.values().collect();
+        oldest_first.sort_by_key(|sandbox| sandbox.attachment.added);
+        let serving = oldest_first
+            .iter()
+            .filter_map(|sandbox| Some((sandbox.uid.clone(), sandbox.serving.as_ref()?.pod.clone())));
+        self.node.pods.store(Arc::new(serving.collect()));
+    }
+
+    fn record_enrolment(&mut self, enrolment: Enrolment) {
+        if self.enrolment.as_ref() != Some(&enrolment) {
+            match self.node.config.state_dir.save_enrolment(&enrolment) {
+                Ok(()) => self.enrolment = Some(enrolment),
+                Err(error) => tracing::error!("{error}"),
+            }
+        }
+    }
+}
+
+impl Sandbox {
+    /// Blocks. Returns nothing if the sandbox is gone, as after a reboot.
+    fn change(mut self, node: &'static Node, workload: &Workload, wanted: Ranges) -> Option<Self> {
+        let pod = format!("{}/{}", workload.pod.identity.namespace, workload.name);
+        match self.apply(node, workload, &wanted) {
+            Ok(()) => {
+                if workload.enrolled {
+                    tracing::info!(pod, "pod captured");
+                }
+                (self.applied, self.failure) = (Some(wanted), None);
+            }
+            Err(_) if self.attachment.netns.try_exists().is_ok_and(|exists| !exists) => return None,
+            Err(error) => {
+                let reason = error.to_string();
+                if self.failure.as_ref().is_none_or(|(earlier, _)| *earlier != reason) {
+                    tracing::error!(pod, "cannot set the pod's rules: {reason}; retrying");
+                }
+                (self.applied, self.failure) = (None, Some((reason, Instant::now() + RETRY)));
+            }
+        }
+        Some(self)
+    }
+
+    fn apply(&mut self, node: &'static Node, workload: &Workload, ranges: &Ranges) -> io::Result<()> {
+        let netns = Netns::open(&self.attachment.netns)?;
+        if self.serving.is_some() || !workload.enrolled {
+            Capture::update(&netns, ranges)?;
+            self.serving.take_if(|_| !workload.enrolled);
+            return Ok(());
+        }
+        let Some(IpAddr::V4(ip)) = self.attachment.ips.iter().copied().find(IpAddr::is_ipv4) else {
+            return Err(io::Error::other("it has no IPv4 address"));
+        };
+        let (capture, intake) = Capture::install(netns, ranges)?;
+        let pod = Arc::new(LocalPod { uid: self.uid.clone(), ip, capture });
+        let (keep, stop) = oneshot::channel();
+        self.serving = Some(Serving { pod: pod.clone(), _intake: keep });
+        // Pods of one identity share a worker, and so its tunnels.
+        let home = node.workers.home_of(spread(&workload.pod.identity));
+        node.workers.spawn(home, move |worker| outbound::serve(worker, pod, intake, stop));
+        Ok(())
+    }
+}

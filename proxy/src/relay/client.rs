@@ -1,0 +1,56 @@
+//! A caller's connection before anyone has accepted it.
+
+use std::io;
+use std::task::{Context, Poll};
+
+use causeway_model::credit::Allowance;
+use causeway_wire::frame::Frame;
+use socket2::Socket;
+
+use super::{App, Budget, Relay};
+use crate::tunnel::Pipe;
+
+/// Bounds the bookkeeping for a caller that writes a byte at a time.
+const MAX_EARLY_FRAMES: usize = 256;
+
+pub struct Client {
+    app: App,
+    /// All that has been read, kept to be sent again if an endpoint refuses the call.
+    early: Vec<Frame>,
+    allowance: Allowance,
+}
+
+impl Client {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        Ok(Self { app: App::accepted(socket)?, early: Vec::new(), allowance: Allowance::default() })
+    }
+
+    /// Everything the application has sent so far, within its first credit.
+    pub fn poll_early(&mut self, cx: &mut Context<'_>) -> &[Frame] {
+        while self.early.len() < MAX_EARLY_FRAMES
+            && let Poll::Ready(frame) = self.app.poll_frame(cx, self.allowance.available())
+        {
+            self.early.push(paid_for(frame, &mut self.allowance));
+        }
+        &self.early
+    }
+
+    pub fn into_relay(self, mut pipe: Pipe, frames_sent: usize, budget: &'static Budget) -> Relay {
+        self.early.into_iter().skip(frames_sent).for_each(|frame| pipe.sender.send(frame));
+        Relay::new(self.app, pipe, self.allowance, budget)
+    }
+
+    pub fn into_app(self, server: &mut App) -> App {
+        for frame in self.early.into_iter().filter(|frame| *frame != Frame::Reset) {
+            server.deliver(frame);
+        }
+        self.app
+    }
+}
+
+pub fn paid_for(frame: Frame, allowance: &mut Allowance) -> Frame {
+    match frame {
+        Frame::Data { bytes, .. } => Frame::Data { starved: allowance.spend(bytes.len()), bytes },
+        other => other,
+    }
+}

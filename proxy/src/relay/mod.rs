@@ -1,0 +1,193 @@
+//! Carrying one connection's bytes between an application's socket and a stream.
+
+mod app;
+mod arrivals;
+mod backlog;
+mod budget;
+mod client;
+mod splice;
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use causeway_model::credit::{Allowance, Window};
+use causeway_wire::frame::Frame;
+use tokio::time::{Sleep, sleep};
+
+pub use self::app::App;
+pub use self::arrivals::Arrivals;
+pub use self::budget::Budget;
+use self::budget::Lease;
+pub use self::client::Client;
+pub use self::splice::splice;
+use crate::tunnel::{Pipe, Receiver, Sender};
+
+/// Reads from one socket before other connections get their turn.
+const READS_PER_TURN: usize = 4;
+const CREDIT_REVIEW: Duration = Duration::from_secs(2);
+
+/// All of a connection's state. It can be carried to another stream, on another thread.
+pub struct Relay {
+    app: App,
+    sender: Sender,
+    receiver: Receiver,
+    /// Streams that this one has been moved to, read in turn as each earlier one ends.
+    successors: VecDeque<Receiver>,
+    allowance: Allowance,
+    review: Option<Pin<Box<Sleep>>>,
+    window: Window,
+    lease: Lease,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Stop {
+    /// Closed both ways, or reset by either application.
+    Ended,
+    /// The tunnel failed, or the peer broke the protocol.
+    Broken,
+    /// The source goes on with the stream that it opened with this ticket.
+    Moved(u32),
+}
+
+impl Relay {
+    pub fn new(
+        app: App,
+        Pipe { sender, receiver }: Pipe,
+        allowance: Allowance,
+        budget: &'static Budget,
+    ) -> Self {
+        Self {
+            app,
+            sender,
+            receiver,
+            successors: VecDeque::new(),
+            allowance,
+            review: None,
+            window: Window::default(),
+            lease: budget.lease(),
+        }
+    }
+
+    /// Nothing is lost if this is cancelled and run again.
+    pub fn run(&mut self) -> impl Future<Output = Stop> {
+        poll_fn(|cx| match self.poll_inward(cx) {
+            Poll::Pending => self.poll_outward(cx),
+            stopped => stopped,
+        })
+    }
+
+    /// Closes the application's socket: with a reset, unless both directions ended in order.
+    pub fn close(self, stop: Stop) -> impl Future<Output = ()> {
+        let Self { app, mut sender, receiver, mut successors, .. } = self;
+        app.close();
+        async move {
+            if stop != Stop::Ended {
+                return;
+            }
+            // Dropping a stream that the peer has not ended would cancel it, and lose what is still queued.
+            sender.end(None);
+            for mut receiver in std::iter::once(receiver).chain(successors.drain(..)) {
+                while poll_fn(|cx| receiver.poll_frame(cx)).await.is_some() {}
+            }
+        }
+    }
+
+    /// At the source: sends on `pipe` from now on, and reads it once the old stream has caught up.
+    pub fn move_to(&mut self, pipe: Pipe, ticket: u32) {
+        std::mem::replace(&mut self.sender, pipe.sender).end(Some(Frame::Move(ticket)));
+        self.successors.push_back(pipe.receiver);
+    }
+
+    /// At the destination, after [`Stop::Moved`], on the thread of the new stream.
+    pub fn resume(mut self, pipe: Pipe, ticket: u32) -> io::Result<Self> {
+        std::mem::replace(&mut self.sender, pipe.sender).end(Some(Frame::Move(ticket)));
+        Ok(Self { app: self.app.on_this_thread()?, receiver: pipe.receiver, review: None, ..self })
+    }
+
+    /// Takes everything the stream has, whether or not the application reads: credit bounds how much.
+    fn poll_inward(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
+        // With both FINs exchanged the stream has no more to say, and may close.
+        while !self.app.both_sides_finished() {
+            let Poll::Ready(frame) = self.receiver.poll_frame(cx) else { break };
+            if let Some(stop) = frame.map_or(Some(Stop::Broken), |frame| self.receive(frame)) {
+                // What came before a reset, a FIN included, is passed on as far as the socket takes it.
+                self.app.poll_flush(cx);
+                return Poll::Ready(stop);
+            }
+        }
+        self.app.poll_flush(cx);
+        if self.app.takes_data()
+            && let Some(credit) = self.window.grant(self.app.backlog(), || self.lease.budget())
+        {
+            self.sender.send(Frame::Credit(credit));
+        }
+        self.lease.set(if self.app.takes_data() { self.window.charge() } else { self.app.backlog() });
+        Poll::Pending
+    }
+
+    fn receive(&mut self, frame: Frame) -> Option<Stop> {
+        let in_order = match frame {
+            Frame::Data { ref bytes, starved } => {
+                self.window.received(bytes.len(), starved).is_ok() && self.app.deliver(frame)
+            }
+            Frame::Fin => self.app.deliver(frame),
+            Frame::Reset => return Some(Stop::Ended),
+            Frame::Credit(bytes) => {
+                self.allowance.granted(bytes);
+                true
+            }
+            Frame::Return(bytes) => self.window.returned(bytes).is_ok(),
+            Frame::Move(ticket) => match self.successors.pop_front() {
+                Some(next) => {
+                    self.receiver = next;
+                    true
+                }
+                None => return Some(Stop::Moved(ticket)),
+            },
+        };
+        (!in_order).then_some(Stop::Broken)
+    }
+
+    fn poll_outward(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
+        for turn in 1..=READS_PER_TURN {
+            let limit = if self.sender.poll_room(cx) { self.allowance.available() } else { 0 };
+            let Poll::Ready(frame) = self.app.poll_frame(cx, limit) else { break };
+            let frame = client::paid_for(frame, &mut self.allowance);
+            if self.app.is_over() {
+                self.sender.end(Some(frame));
+                break;
+            }
+            self.sender.send(frame);
+            if turn == READS_PER_TURN {
+                cx.waker().wake_by_ref();
+            }
+        }
+        if self.app.is_over() {
+            return Poll::Ready(Stop::Ended);
+        }
+        self.poll_review(cx);
+        Poll::Pending
+    }
+
+    fn poll_review(&mut self, cx: &mut Context<'_>) {
+        while self.allowance.needs_review() {
+            if self
+                .review
+                .get_or_insert_with(|| Box::pin(sleep(CREDIT_REVIEW)))
+                .as_mut()
+                .poll(cx)
+                .is_pending()
+            {
+                return;
+            }
+            self.review = None;
+            if let Some(spare) = self.allowance.review() {
+                self.sender.send(Frame::Return(spare));
+            }
+        }
+    }
+}

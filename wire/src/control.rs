@@ -1,0 +1,75 @@
+//! What controllers say to proxies and to each other. Each message is a set of optional parts, so that a
+//! reader passes over a part it does not know.
+
+use std::sync::Arc;
+
+use causeway_model::{Delta, Identity, NodeName, PodUid};
+use serde::{Deserialize, Serialize};
+
+/// A proxy sends [`Hello`] and then [`FromProxy`]; the controller sends [`FromController`].
+pub const NODE_ALPN: &[u8] = b"causeway-node/1";
+/// The controller that was dialled sends [`FromController`], with the slices it exports to the dialler.
+pub const PEER_ALPN: &[u8] = b"causeway-peer/1";
+
+#[derive(Serialize, Deserialize)]
+pub struct Hello {
+    pub node: NodeName,
+    /// Proves that the proxy runs on that node.
+    pub token: String,
+}
+
+/// The token in a file's text, without what an editor adds around it.
+pub fn token(text: &str) -> &str {
+    text.trim_start_matches('\u{feff}').trim()
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct FromProxy {
+    pub sign: Option<SignRequest>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SignRequest {
+    pub identity: Identity,
+    /// A pod on the asking node that has this identity.
+    pub pod: PodUid,
+    /// PEM. Only its public key is used.
+    pub csr: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct FromController {
+    /// A snapshot first, then changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub update: Option<Arc<Delta>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signed: Option<SignResponse>,
+    /// Why the controller is about to hang up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<String>,
+}
+
+impl FromController {
+    pub fn update(delta: Arc<Delta>) -> Self {
+        Self { update: Some(delta), ..Self::default() }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SignResponse {
+    pub identity: Identity,
+    /// The PEM chain, leaf first, or the reason for refusing.
+    pub chain: Result<String, String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_and_fields_from_a_later_version_are_passed_over() {
+        let text = r#"{"later": [1], "update": {"replaces": ["east"], "policies": {"put": []}}}"#;
+        let message: FromController = serde_json::from_str(text).unwrap();
+        assert_eq!(message.update.unwrap().replaces, ["east".parse().unwrap()]);
+    }
+}

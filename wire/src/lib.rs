@@ -1,0 +1,17 @@
+//! Versioned messages between Causeway's processes. TLS negotiates the version: by ALPN for the control
+//! protocols, and in the server name for tunnels.
+
+#![forbid(unsafe_code)]
+#![deny(clippy::unwrap_used, clippy::panic)]
+
+pub mod channel;
+pub mod control;
+pub mod dial;
+pub mod frame;
+pub mod open;
+pub mod sni;
+
+/// Where controllers serve proxies and peers.
+pub const CONTROL_PORT: u16 = 15012;
+/// Where each node's proxy takes tunnels.
+pub const TUNNEL_PORT: u16 = 15443;
