@@ -8,6 +8,7 @@ mod cluster;
 mod host;
 mod link;
 mod manifests;
+pub mod programs;
 pub mod sandbox;
 mod tun;
 

@@ -132,7 +132,7 @@ fn deploy_cart(cluster: &mut Cluster) -> anyhow::Result<(Ipv4Addr, Vec<(Pod, Opt
         std::fs::create_dir_all(&site)?;
         std::fs::write(site.join("index.html"), format!("{}/{name}\n", cluster.name))?;
         let server = pod.spawn("busybox", ["httpd", "-f", "-p", "8080", "-h", &site.to_string_lossy()])?;
-        eventually("the web server", || Ok(pod.run(|| std::net::TcpStream::connect((pod.ip, 8080)))?))?;
+        causeway_lab::programs::await_port(&pod, 8080)?;
         carts.push((pod, Some(server)));
     }
     Ok((cluster.add_service(ENROLLED, "cart", &[(80, 8080)], true)?, carts))

@@ -41,12 +41,10 @@ impl Watch {
         let mut touched = Vec::new();
         for Event { kind, paths, .. } in std::iter::once(first).chain(self.events.try_iter()) {
             for path in paths {
-                match kind {
-                    EventKind::Modify(ModifyKind::Data(_)) => {
-                        drop(self.open_for_writing.insert(path.clone(), Instant::now()))
-                    }
-                    EventKind::Modify(ModifyKind::Metadata(_)) => {}
-                    _ => drop(self.open_for_writing.remove(&path)),
+                if matches!(kind, EventKind::Modify(ModifyKind::Data(_))) {
+                    self.open_for_writing.insert(path.clone(), Instant::now());
+                } else if !matches!(kind, EventKind::Modify(ModifyKind::Metadata(_))) {
+                    self.open_for_writing.remove(&path);
                 }
                 touched.push(path);
             }

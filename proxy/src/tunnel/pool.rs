@@ -68,7 +68,10 @@ async fn fill(worker: &'static Worker, key: Key, slot: Rc<SetOnce<Outcome>>) {
             tunnel.retire();
         }
         Err(error) => {
-            let _ = slot.set(Err(format!("no tunnel to {name}: {error}").into()));
+            let reason = format!("no tunnel to {name}: {error}");
+            // Failover would otherwise hide it.
+            worker.warn(format_args!("{reason}"));
+            let _ = slot.set(Err(reason.into()));
             // Meanwhile connections pass this endpoint by at once. Waiting for it again would cost them more.
             sleep(Duration::from_millis(if error.kind() == ErrorKind::TimedOut { 5000 } else { 100 })).await;
         }

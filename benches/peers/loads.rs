@@ -1,0 +1,161 @@
+//! The loads, all made by wrk and iperf3, and the figures that each gives.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use causeway_lab::{Host, eventually, output, path};
+
+use crate::contenders::{Contender, HTTP, IPERF, LARGE};
+
+pub struct Figure {
+    pub unit: &'static str,
+    pub higher_is_better: bool,
+}
+
+pub struct Load {
+    pub name: &'static str,
+    pub figures: [Figure; 2],
+    kind: Kind,
+}
+
+enum Kind {
+    Rate { connections: u32, path: &'static str, header: &'static str },
+    Latency { stalled_readers: usize },
+    Bulk,
+}
+
+const fn more(unit: &'static str) -> Figure {
+    Figure { unit, higher_is_better: true }
+}
+
+const fn less(unit: &'static str) -> Figure {
+    Figure { unit, higher_is_better: false }
+}
+
+const KEEP_ALIVE: &str = "Connection: keep-alive";
+
+pub const LOADS: [Load; 6] = [
+    Load {
+        name: "64 connections",
+        figures: [more("requests/s"), less("CPU µs/request")],
+        kind: Kind::Rate { connections: 64, path: "/", header: KEEP_ALIVE },
+    },
+    Load {
+        name: "100 KB replies",
+        figures: [more("requests/s"), less("CPU µs/request")],
+        kind: Kind::Rate { connections: 16, path: "/large", header: KEEP_ALIVE },
+    },
+    Load {
+        name: "new connections",
+        figures: [more("connections/s"), less("CPU µs/connection")],
+        kind: Kind::Rate { connections: 32, path: "/", header: "Connection: close" },
+    },
+    Load {
+        name: "1 connection",
+        figures: [less("p50 µs"), less("p99 µs")],
+        kind: Kind::Latency { stalled_readers: 0 },
+    },
+    Load {
+        name: "1 beside 100 stalled",
+        figures: [less("p50 µs"), less("p99 µs")],
+        kind: Kind::Latency { stalled_readers: 100 },
+    },
+    Load { name: "bulk, 1 stream", figures: [more("Gbit/s"), less("CPU ms/GB")], kind: Kind::Bulk },
+];
+
+/// Has wrk print exact figures in place of its rounded ones.
+const SUMMARY: &str = r#"function done(s, latency)
+  local e = s.errors
+  print(string.format("= %d %d %d %d %d", s.requests, s.duration, latency:percentile(50), latency:percentile(99),
+    e.connect + e.read + e.write + e.status + e.timeout))
+end"#;
+
+impl Load {
+    pub fn measure(&self, contender: &Contender, seconds: usize) -> anyhow::Result<[f64; 2]> {
+        let before = cpu_seconds(contender)?;
+        let used = || anyhow::Ok(cpu_seconds(contender)? - before);
+        match self.kind {
+            Kind::Rate { connections, path, header } => {
+                let [requests, microseconds, ..] = wrk(contender, seconds, connections, path, header)?;
+                Ok([requests * 1e6 / microseconds, used()? * 1e6 / requests])
+            }
+            Kind::Latency { stalled_readers } => {
+                let _stalled = stall(contender, stalled_readers)?;
+                let [.., p50, p99] = wrk(contender, seconds, 1, "/", KEEP_ALIVE)?;
+                Ok([p50, p99])
+            }
+            Kind::Bulk => {
+                let line = format!("--json --client {} --port {IPERF} --time {seconds}", contender.address);
+                // Its server takes a moment between one test and the next.
+                let received = eventually("iperf3", || {
+                    let report: serde_json::Value = serde_json::from_str(&output(
+                        contender.client.command("iperf3").args(line.split(' ')),
+                    )?)?;
+                    let sum = &report["end"]["sum_received"];
+                    sum["bits_per_second"]
+                        .as_f64()
+                        .zip(sum["bytes"].as_f64())
+                        .context(report["error"].to_string())
+                })?;
+                Ok([received.0 / 1e9, used()? * 1e12 / received.1])
+            }
+        }
+    }
+}
+
+/// Requests, microseconds taken, p50 and p99. A failed request fails the benchmark.
+fn wrk(
+    contender: &Contender,
+    seconds: usize,
+    connections: u32,
+    page: &str,
+    header: &str,
+) -> anyhow::Result<[f64; 4]> {
+    std::fs::write(path("summary.lua"), SUMMARY)?;
+    let line = format!(
+        "-t1 -c{connections} -d{seconds}s -s {} http://{}:{HTTP}{page}",
+        path("summary.lua").display(),
+        contender.address
+    );
+    let text = output(contender.client.command("wrk").args(["-H", header]).args(line.split(' ')))?;
+    let summary = text.lines().find_map(|line| line.strip_prefix("= ")).context("wrk gave no summary")?;
+    let numbers = summary.split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    ensure!(numbers[4] == 0.0, "requests failed:\n{text}");
+    Ok([numbers[0], numbers[1], numbers[2], numbers[3]])
+}
+
+/// Connections that each ask for 20 MB and read none of it.
+fn stall(contender: &Contender, count: usize) -> anyhow::Result<Vec<TcpStream>> {
+    let requests = "GET /large HTTP/1.1\r\nHost: bench\r\n\r\n".repeat(200);
+    let open = |_| {
+        let mut stream = TcpStream::connect((contender.address, HTTP))?;
+        stream.write_all(requests.as_bytes()).map(|()| stream)
+    };
+    let streams = contender.client.run(|| (0..count).map(open).collect::<Result<_, _>>())?;
+    eventually("every buffer on the way to fill", || {
+        let before = bytes_received(&contender.server)? + bytes_received(&contender.client)?;
+        std::thread::sleep(Duration::from_millis(200));
+        let after = bytes_received(&contender.server)? + bytes_received(&contender.client)?;
+        ensure!(after - before < LARGE as u64, "data still flows");
+        Ok(())
+    })?;
+    Ok(streams)
+}
+
+fn bytes_received(host: &Host) -> anyhow::Result<u64> {
+    let devices = host.run(|| std::fs::read_to_string("/proc/thread-self/net/dev"))?;
+    Ok(devices.lines().filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum())
+}
+
+/// User and system time of the contender's proxies.
+fn cpu_seconds(contender: &Contender) -> anyhow::Result<f64> {
+    let clock =
+        |pid: &u32| nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.cast_signed()))?.now();
+    Ok(contender
+        .proxies
+        .iter()
+        .map(|pid| clock(pid).map(|time| Duration::from(time).as_secs_f64()))
+        .sum::<Result<f64, _>>()?)
+}

@@ -1,0 +1,103 @@
+//! Runs a given ztunnel binary in its in-pod mode, standing in for istiod and for Istio's node agent. The
+//! binary must accept `FAKE_CA`, with which it signs its own certificates.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{IoSlice, Read};
+use std::net::Ipv4Addr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use anyhow::Context;
+use causeway_lab::{Cluster, Pod, PodSpec, UNENROLLED, path};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use serde_json::json;
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::contenders::{Contender, HTTP, IPERF};
+
+/// Capture for a pod, with the marks and ports that ztunnel expects.
+const RULES: &str = "
+table ip ambient {
+  chain note { type filter hook prerouting priority mangle; meta mark 1337 ct mark set 0x111; }
+  chain recall { type route hook output priority mangle; ct mark 0x111 meta mark set ct mark; }
+  chain out { type nat hook output priority -100;
+    meta mark { 1337, 0x111 } accept
+    oif lo accept
+    meta l4proto tcp redirect to :15001
+  }
+  chain in { type nat hook prerouting priority -100; meta mark != 1337 tcp dport != 15008 redirect to :15006; }
+}";
+const ROUTES: &str = "route add local default dev lo table 100\nrule add fwmark 0x111 lookup 100";
+
+pub fn start(
+    cluster: &mut Cluster,
+    contender: &mut Contender,
+    binary: &OsStr,
+    threads: u8,
+) -> anyhow::Result<()> {
+    contender.name = format!("ztunnel, {threads} thread{}", if threads == 1 { "" } else { "s" });
+    contender.address = Ipv4Addr::new(10, 96, 9, threads);
+    let ports = json!({HTTP.to_string(): HTTP, IPERF.to_string(): IPERF});
+    let workload = |pod: &Pod, node, services| {
+        json!({
+            "uid": pod.name, "name": pod.name, "namespace": "bench", "serviceAccount": pod.name, "trustDomain": "cluster.local",
+            "workloadIps": [pod.ip], "protocol": "HBONE", "node": node, "services": services,
+        })
+    };
+    let model = json!({
+        "workloads": [workload(&contender.client, "n0", json!({})), workload(&contender.server, "n1", json!({"bench/server": ports}))],
+        "services": [{"name": "server", "namespace": "bench", "hostname": "server", "vips": [format!("/{}", contender.address)], "ports": ports}],
+    });
+    // It reads YAML, where a port used as a key must be a number.
+    let model = [HTTP, IPERF].iter().fold(serde_json::to_string_pretty(&model)?, |text, port| {
+        text.replace(&format!("\"{port}\""), &port.to_string())
+    });
+    let model_path = path(format!("ztunnel{threads}.yaml"));
+    fs::write(&model_path, model)?;
+
+    for (node, pod) in [&contender.client, &contender.server].into_iter().enumerate() {
+        let home = cluster.add_pod(PodSpec {
+            namespace: UNENROLLED,
+            ..PodSpec::new(&format!("ztunnel{threads}{node}"), node)
+        })?;
+        let socket_path = path(format!("{}.sock", home.name));
+        let agent = Socket::new(Domain::UNIX, Type::SEQPACKET, None)?;
+        agent.bind(&SockAddr::unix(&socket_path)?)?;
+        agent.listen(1)?;
+        agent.set_read_timeout(Some(Duration::from_secs(20)))?;
+        let environment = format!(
+            "PROXY_MODE=shared FAKE_CA=true XDS_ADDRESS= IPV6_ENABLED=false RUST_LOG=warn NODE_NAME=n{node} \
+             ZTUNNEL_WORKER_THREADS={threads} LOCAL_XDS_PATH={} INPOD_UDS={}",
+            model_path.display(),
+            socket_path.display()
+        );
+        let process = home.spawn("env", environment.split(' ').map(OsStr::new).chain([binary]))?;
+        contender.proxies.push(process.id());
+        contender.processes.push(process);
+        pod.nft(RULES)?;
+        pod.ip(ROUTES)?;
+        let session = agent.accept().context("ztunnel did not connect")?.0;
+        enrol(&session, pod)?;
+        // ztunnel keeps the pod only while its agent stays connected.
+        std::mem::forget(session);
+    }
+    Ok(())
+}
+
+/// Sends AddWorkload, with the pod's namespace, and SnapshotSent. Each message from ztunnel is read and ignored.
+fn enrol(mut session: &Socket, pod: &Pod) -> anyhow::Result<()> {
+    let field = |number: u8, value: &[u8]| [&[number << 3 | 2, value.len() as u8], value].concat();
+    let name = pod.name.as_bytes();
+    let workload =
+        [field(1, name), field(2, &[field(1, name), field(2, b"bench"), field(3, name)].concat())].concat();
+    let netns = File::open(&pod.netns)?;
+    let descriptors = [netns.as_raw_fd()];
+    for (message, rights) in
+        [(field(1, &workload), &[ControlMessage::ScmRights(&descriptors)][..]), (field(3, &[]), &[])]
+    {
+        anyhow::ensure!(session.read(&mut [0; 1024])? > 0, "ztunnel hung up");
+        sendmsg::<()>(session.as_raw_fd(), &[IoSlice::new(&message)], rights, MsgFlags::empty(), None)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# usage: setup.sh build|demo|test|bench|lint ...
+# Installs whatever is missing for each purpose, on Debian or Ubuntu.
+set -euo pipefail -o noglob
+tools=$HOME/.cache/causeway
+PATH=$PATH:/usr/sbin:/sbin:$tools/bin
+
+# Each is PROGRAM:PACKAGE. A program with a slash is a file pattern.
+declare -A needs=(
+    [build]="cc:build-essential c++:build-essential"
+    [demo]="ip:iproute2 nft:nftables unshare:util-linux mount:mount curl:curl busybox:busybox-static"
+    [test]="nginx:nginx-light iperf3:iperf3 redis-server:redis-server openssl:openssl conntrack:conntrack
+            /usr/lib/postgresql/*/bin/initdb:postgresql"
+    [bench]="nginx:nginx-light iperf3:iperf3 wrk:wrk haproxy:haproxy openssl:openssl"
+    [lint]="shellcheck:shellcheck git:git"
+)
+
+present() {
+    if [[ $1 == /* ]]; then compgen -G "$1"; else command -v "$1"; fi >/dev/null
+}
+
+missing=()
+for purpose; do
+    for need in ${needs[$purpose]:?unknown purpose}; do
+        present "${need%:*}" || missing+=("${need#*:}")
+    done
+done
+
+if ((${#missing[@]})); then
+    present apt-get || { echo "Install these packages, by their Debian names: ${missing[*]}" >&2; exit 1; }
+    echo "Installing ${missing[*]}"
+    sudo=()
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" apt-get update -qq
+    # The lab starts its own servers. SYSTEMD_OFFLINE keeps the packages from starting theirs.
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1 \
+        apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
+fi
+
+if [[ " $* " == *" lint "* ]] && ! present cargo-deny; then
+    if present micromamba; then
+        micromamba create --quiet --yes --prefix "$tools/cargo-deny" --channel conda-forge cargo-deny=0.19
+        mkdir -p "$tools/bin"
+        ln -sf ../cargo-deny/bin/cargo-deny "$tools/bin/"
+    else
+        cargo install --locked --root "$tools" cargo-deny@^0.19
+    fi
+fi

@@ -1,0 +1,14 @@
+//! End-to-end tests: the real binaries, the real kernel and real clients, each test in a lab of its own.
+
+mod addresses;
+mod ca;
+mod capture;
+mod certificates;
+mod clients;
+mod controller;
+mod demo;
+mod link;
+mod plugin;
+mod pressure;
+mod support;
+mod tcp;

@@ -1,0 +1,121 @@
+//! Backpressure, memory and descriptors.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use crate::support::*;
+
+const FIREHOSE: u16 = 8081;
+
+fn status_mib(proxy: &Daemon, field: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{}/status", proxy.id().unwrap())).unwrap();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<usize>().ok())
+        .unwrap()
+        >> 10
+}
+
+fn descriptors(lab: &Lab) -> Vec<usize> {
+    let count = |cluster: &Cluster| {
+        fs::read_dir(format!("/proc/{}/fd", cluster.nodes[0].proxy.id().unwrap())).unwrap().count()
+    };
+    lab.clusters.iter().map(count).collect()
+}
+
+#[test]
+fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
+    sandboxed(|| {
+        const BUDGET_MIB: usize = 32;
+        let plan = Plan {
+            proxy_args: vec!["--buffer-budget=32", "--workers=1"],
+            ..plan(&[("uksouth", 1), ("eastus2", 1)])
+        };
+        let Across { lab, web, cart, service } = Across::start_with(plan, &[PORT, FIREHOSE])?;
+        let (sent, block) = (Arc::new(AtomicUsize::new(0)), Arc::new(noise(1, 1 << 16)));
+        let (counter, payload) = (sent.clone(), block.clone());
+        serve(&cart, FIREHOSE, move |mut stream| {
+            stream.set_write_timeout(None)?;
+            loop {
+                stream.write_all(&payload)?;
+                counter.fetch_add(1, SeqCst);
+            }
+        });
+        serve_echo(&cart, PORT);
+        let beside = connect(&web, (service, PORT))?;
+        ping(&beside, "before")?;
+        let (reader, writer) = (&lab.clusters[HOME].nodes[0], &lab.clusters[AWAY].nodes[0]);
+        let (baseline, memory) =
+            (descriptors(&lab), [reader, writer].map(|node| status_mib(&node.proxy, "RssAnon:")));
+
+        // Each reads fast at first, so that its window has grown by the time it stalls.
+        let read = |mut stream: &std::net::TcpStream, blocks| {
+            let mut got = vec![0; block.len()];
+            (0..blocks).for_each(|_| assert!(stream.read_exact(&mut got).is_ok() && got == *block));
+        };
+        let stalled = (0..100)
+            .map(|_| connect(&web, (service, FIREHOSE)).inspect(|stream| read(stream, 64)))
+            .collect::<Result<Vec<_>, _>>()?;
+        until("every writer to block", || {
+            let before = sent.load(SeqCst);
+            std::thread::sleep(Duration::from_millis(500));
+            sent.load(SeqCst) == before
+        })?;
+
+        // They share one tunnel with the small stream, and nothing waits in it ahead of that stream.
+        let [tunnel] = &tunnels(reader)[..] else { panic!("{:?}", tunnels(reader)) };
+        assert_eq!(tunnel.split_whitespace().take(2).collect::<Vec<_>>(), ["0", "0"]);
+        (0..2000).try_for_each(|round| ping(&beside, &round.to_string()))?;
+        for (node, before) in [reader, writer].into_iter().zip(memory) {
+            let grown = status_mib(&node.proxy, "RssAnon:").saturating_sub(before);
+            println!("{} grew by {grown} MiB", node.proxy.host.name);
+            assert!(grown <= BUDGET_MIB);
+        }
+
+        stalled.iter().step_by(10).for_each(|stream| read(stream, 200));
+        drop(stalled);
+        until("descriptors to return", || {
+            descriptors(&lab).iter().zip(&baseline).all(|(now, before)| now <= before)
+        })?;
+        Ok(ping(&beside, "after")?)
+    });
+}
+
+#[test]
+fn descriptors_return_after_pods_and_connections_of_every_kind() {
+    sandboxed(|| {
+        let plan = Plan { proxy_args: vec!["--workers=1"], ..plan(&[("uksouth", 1), ("eastus2", 1)]) };
+        let Across { mut lab, web, cart, service } = Across::start_with(plan, &[PORT, 8081])?;
+        serve_name(&cart, PORT);
+        let baseline = descriptors(&lab);
+        let near = lab.clusters[HOME].add_pod(PodSpec::new("near", 0))?;
+        serve_name(&near, PORT);
+        for to in [(service, PORT), (near.ip, PORT)].repeat(200) {
+            call(&web, to)?;
+            socket2::SockRef::from(&connect(&web, to)?).set_linger(Some(Duration::ZERO))?;
+            assert!(connect(&web, (to.0, 8081)).is_err());
+        }
+        lab.clusters[HOME].remove_pod(&near)?;
+        until("descriptors to return", || {
+            descriptors(&lab).iter().zip(&baseline).all(|(now, before)| now <= before)
+        })
+    });
+}
+
+#[test]
+fn a_crowd_of_connections_spills_to_a_second_worker() {
+    sandboxed(|| {
+        let plan = Plan { proxy_args: vec!["--workers=2"], ..plan(&[("uksouth", 1), ("eastus2", 1)]) };
+        let Across { lab, web, cart, service } = Across::start_with(plan, &[PORT])?;
+        serve_echo(&cart, PORT);
+        let open =
+            |_| connect(&web, (service, PORT)).and_then(|stream| ping(&stream, "hello").map(|()| stream));
+        let crowd = (0..300).map(open).collect::<Result<Vec<_>, _>>()?;
+        // Each worker has its own tunnel.
+        assert_eq!(tunnels(&lab.clusters[HOME].nodes[0]).len(), 2);
+        Ok(crowd.iter().try_for_each(|stream| ping(stream, "again"))?)
+    });
+}
