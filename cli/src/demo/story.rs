@@ -13,11 +13,14 @@ const AWAY: usize = 1;
 const ROUND_TRIP: Duration = Duration::from_millis(82);
 const CALLS_PER_ACT: usize = 6;
 
+/// Pods, and their web servers while those live.
+type Carts = Vec<(Pod, Option<Process>)>;
+
 pub struct Story {
     lab: Lab,
     web: Pod,
     cart: Ipv4Addr,
-    carts: [Vec<(Pod, Option<Process>)>; 2],
+    carts: [Carts; 2],
     calls: usize,
     failures: usize,
 }
@@ -124,7 +127,7 @@ impl Story {
     }
 }
 
-fn deploy_cart(cluster: &mut Cluster) -> anyhow::Result<(Ipv4Addr, Vec<(Pod, Option<Process>)>)> {
+fn deploy_cart(cluster: &mut Cluster) -> anyhow::Result<(Ipv4Addr, Carts)> {
     let mut carts = Vec::new();
     for name in ["cart-1", "cart-2"] {
         let pod = cluster.add_pod(PodSpec::new(name, 1))?;

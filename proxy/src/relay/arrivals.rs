@@ -39,8 +39,9 @@ impl Arrivals {
 
     /// For the old stream. If nobody expects it, the connection is reset.
     pub fn hand_over(&self, pair: &(Party, Identity), ticket: u32, relay: Relay) {
-        let expected = self.lock().remove(&(pair.clone(), ticket));
-        drop(expected.map(|sender| sender.send(relay)));
+        if let Some(sender) = self.lock().remove(&(pair.clone(), ticket)) {
+            let _ = sender.send(relay);
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Key, oneshot::Sender<Relay>>> {
