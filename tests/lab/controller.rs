@@ -35,10 +35,13 @@ fn a_bad_manifest_is_reported_by_line_and_the_last_good_state_serves() {
         assert_eq!(call(&late, (service, 80))?.server, ledger.host.name);
 
         // As `kubectl get > file` does: emptied now, filled later.
+        fs::write(&file, "")?;
+        home.controller.await_log("ledger.yaml is empty", 1)?;
         let mut rewriting = fs::File::create(&file)?;
+        rewriting.write_all(b"# valid, and nothing yet\n")?;
         let later = home.add_pod(PodSpec::new("later", 0))?;
         assert_eq!(call(&later, (service, 80))?.server, ledger.host.name);
-        rewriting.write_all(by_hand(ledger.ip, "81").as_bytes())?;
+        rewriting.write_all(by_hand(ledger.ip, "81").trim_start_matches('\u{feff}').as_bytes())?;
         drop(rewriting);
         await_answer(&web, (service, 81), &ledger)?;
 

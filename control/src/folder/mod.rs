@@ -39,11 +39,15 @@ struct File {
 }
 
 #[derive(PartialEq)]
-struct Stamp(u64, u64, i64, i64);
+struct Stamp {
+    inode: u64,
+    length: u64,
+    changed: (i64, i64),
+}
 
 impl From<Metadata> for Stamp {
     fn from(file: Metadata) -> Self {
-        Self(file.ino(), file.len(), file.ctime(), file.ctime_nsec())
+        Self { inode: file.ino(), length: file.len(), changed: (file.ctime(), file.ctime_nsec()) }
     }
 }
 
@@ -104,12 +108,19 @@ impl Folder {
         }
         for (objects, path, stamp) in loaded {
             // A file that was written to meanwhile may have been read half done. One that was replaced was not.
-            let settled =
-                !self.touched.contains(&path) || fs::metadata(&path).is_ok_and(|now| now.ino() != stamp.0);
+            let settled = !self.touched.contains(&path)
+                || fs::metadata(&path).is_ok_and(|now| now.ino() != stamp.inode);
             if settled {
-                let file = self.files.entry(path).or_default();
+                let (file, emptied) = (self.files.entry(path.clone()).or_default(), stamp.length == 0);
                 file.stamp = Some(stamp);
                 match objects {
+                    // What a failed `kubectl get > file` leaves.
+                    Ok(_) if emptied && !file.objects.is_empty() => {
+                        tracing::error!(
+                            "{} is empty; keeping its last good contents until it is deleted",
+                            path.display()
+                        );
+                    }
                     Ok(objects) => file.objects = objects,
                     Err(error) => tracing::error!("{error:#}; keeping that file's last good contents"),
                 }
