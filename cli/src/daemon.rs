@@ -109,7 +109,8 @@ impl Control {
             ca: self.ca,
             manifests: self.manifests,
             node_tokens: self.node_tokens,
-            ranges: [self.pod_range, self.service_range].concat(),
+            pod_ranges: self.pod_range,
+            service_ranges: self.service_range,
             peers: self.peer,
             certificate_lifetime: *self.certificate_lifetime,
         };

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
+use ipnet::Ipv4Net;
 use nix::libc;
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Protocol, Socket, Type};
@@ -16,6 +17,7 @@ pub struct Capture {
     netns: Netns,
     sets: Sets,
     raw: Socket,
+    listener: u16,
 }
 
 /// Where the pod's outbound connections arrive.
@@ -36,7 +38,7 @@ impl Capture {
             let sets = Sets::open()?;
             let captured_before = sets.table_exists()?;
             routing::apply()?;
-            rules::apply(ranges)?;
+            rules::apply(ranges, sockets::port(&intake.listener)?)?;
             if !captured_before {
                 for (from_port, to) in sockets::connections()? {
                     sets.add(Element::Before { from_port, to })?;
@@ -44,12 +46,20 @@ impl Capture {
             }
             Ok((sets, raw, intake))
         })?;
-        Ok((Self { netns, sets, raw }, intake))
+        Ok((Self { netns, sets, raw, listener: sockets::port(&intake.listener)? }, intake))
     }
 
-    /// Changes what a pod's rules capture, if it has any. Blocks while `nft` runs.
-    pub fn update(netns: &Netns, ranges: &Ranges) -> io::Result<()> {
-        netns.enter(|| if Sets::open()?.table_exists()? { rules::apply(ranges) } else { Ok(()) })
+    /// Blocks while `nft` runs.
+    pub fn update(&self, ranges: &Ranges) -> io::Result<()> {
+        self.netns.enter(|| rules::apply(ranges, self.listener))
+    }
+
+    /// Stops any rules that the pod has from capturing new connections. Blocks while `nft` runs.
+    pub fn release_pod(netns: &Netns, remote_callers: Ipv4Net) -> io::Result<()> {
+        let nothing = Ranges { captured: Vec::new(), remote_callers };
+        netns.enter(
+            || if Sets::open()?.table_exists()? { rules::apply(&nothing, rules::PORT) } else { Ok(()) },
+        )
     }
 
     /// Lets a held SYN reach the listener. Later ones to the same destination will not be held.
@@ -94,7 +104,7 @@ impl Capture {
         let socket = self.socket()?;
         socket.set_reuse_address(true)?;
         socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0).into())?;
-        let from_port = socket.local_addr()?.as_socket().map_or(0, |address| address.port());
+        let from_port = sockets::port(&socket)?;
         self.sets.add(Element::Direct { from_port, to })?;
         Ok(socket)
     }

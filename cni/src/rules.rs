@@ -17,7 +17,7 @@ use ipnet::{IpNet, Ipv4Net};
 use crate::context;
 
 pub(crate) const TABLE: &str = "causeway";
-/// The proxy's listener on the pod's loopback, and the log group for held SYNs.
+/// The usual port of the proxy's listener on the pod's loopback, and the log group for held SYNs.
 pub(crate) const PORT: u16 = 15001;
 /// Routes a packet to the pod's loopback, whatever its destination.
 pub(crate) const INWARD: u32 = 0x200;
@@ -33,7 +33,7 @@ pub struct Ranges {
 }
 
 /// Replaces the rules in one transaction. The timeout policy and the sets that follow connections are kept.
-fn script(ranges: &Ranges) -> String {
+fn script(ranges: &Ranges, listener: u16) -> String {
     let (v4, v6): (Vec<_>, Vec<_>) =
         IpNet::aggregate(&ranges.captured).into_iter().partition(|net| net.addr().is_ipv4());
     let fill = |set: &str, nets: Vec<IpNet>| {
@@ -94,7 +94,7 @@ table inet {TABLE} {{
     fib daddr type local accept
     tcp sport . ip daddr . tcp dport @direct ct mark set {DIRECT} accept
     # SYNs only, or connections older than these rules would break.
-    ip daddr @mesh tcp flags & (syn|ack) == syn redirect to :{PORT}
+    ip daddr @mesh tcp flags & (syn|ack) == syn redirect to :{listener}
   }}
 
   chain guard {{
@@ -110,7 +110,7 @@ table inet {TABLE} {{
     iif != lo ip saddr @mesh ct timeout set "long" accept
     meta mark != {INWARD} accept
     # tproxy matches only while the proxy listens, so without it a held SYN is refused rather than lost.
-    ct state untracked meta l4proto tcp tproxy ip to 127.0.0.1:{PORT} log group {PORT} queue-threshold 1 drop
+    ct state untracked meta l4proto tcp tproxy ip to 127.0.0.1:{listener} log group {PORT} queue-threshold 1 drop
     ct state untracked meta l4proto tcp reject with tcp reset
   }}
   chain arrive {{
@@ -123,7 +123,7 @@ table inet {TABLE} {{
 }
 
 /// Applies to the calling thread's network namespace.
-pub(crate) fn apply(ranges: &Ranges) -> io::Result<()> {
+pub(crate) fn apply(ranges: &Ranges, listener: u16) -> io::Result<()> {
     let mut nft = Command::new("nft")
         .args(["--file", "-"])
         .stdin(Stdio::piped())
@@ -131,7 +131,8 @@ pub(crate) fn apply(ranges: &Ranges) -> io::Result<()> {
         .stderr(Stdio::piped())
         .spawn()
         .map_err(context("cannot run nft, from the nftables package"))?;
-    let written = nft.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(script(ranges).as_bytes()));
+    let written =
+        nft.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(script(ranges, listener).as_bytes()));
     let output = nft.wait_with_output()?;
     match output.status.success() {
         true => written,

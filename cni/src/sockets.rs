@@ -30,14 +30,19 @@ pub fn prefer_cubic(socket: &Socket) {
     let _ = socket.set_tcp_congestion(b"cubic");
 }
 
+pub(crate) fn port(socket: &Socket) -> io::Result<u16> {
+    Ok(socket.local_addr()?.as_socket().map_or(0, |address| address.port()))
+}
+
 pub(crate) fn listen() -> io::Result<Socket> {
     let socket = tcp()?;
     face_application(&socket)?;
     socket.set_reuse_address(true)?;
     // The rules look for a transparent listener to tell whether the proxy is there.
     socket.set_ip_transparent_v4(true)?;
-    let address = SocketAddrV4::new(Ipv4Addr::LOCALHOST, PORT);
-    socket.bind(&address.into()).map_err(context(format_args!("cannot listen on {address} in the pod")))?;
+    // A pod that is enrolled while running may have the usual port already.
+    let bind = |port| socket.bind(&SocketAddrV4::new(Ipv4Addr::LOCALHOST, port).into());
+    bind(PORT).or_else(|_| bind(0)).map_err(context("cannot listen in the pod"))?;
     socket.listen(i32::MAX)?;
     Ok(socket)
 }

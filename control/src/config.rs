@@ -16,8 +16,8 @@ pub struct Config {
     pub manifests: PathBuf,
     /// A folder with a file for each node, named after it, that holds its proxy's token.
     pub node_tokens: PathBuf,
-    /// The pod and Service ranges.
-    pub ranges: Vec<IpNet>,
+    pub pod_ranges: Vec<IpNet>,
+    pub service_ranges: Vec<IpNet>,
     pub peers: Vec<PeerConfig>,
     pub certificate_lifetime: Duration,
 }

@@ -42,7 +42,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         config.cluster
     );
 
-    let store = store::Store::new(config.cluster.clone(), peers, config.ranges.clone());
+    let store =
+        store::Store::new(config.cluster.clone(), peers, config.pod_ranges.clone(), &config.service_ranges);
     let mut folder = folder::Folder::open(&config.manifests, store)?;
     let controller = Arc::new(Controller { hub: hub::Hub::new(config.cluster.clone()), config, ca });
     controller.hub.publish_local(folder.delta());

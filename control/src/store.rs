@@ -14,6 +14,7 @@ use crate::translate::{self, Scope};
 pub struct Store {
     cluster: ClusterName,
     peers: Vec<Peer>,
+    pod_ranges: Vec<IpNet>,
     ranges: Vec<IpNet>,
     nodes: BTreeMap<Name, Node>,
     namespaces: BTreeMap<Namespace, Translated>,
@@ -31,9 +32,15 @@ struct Translated {
 }
 
 impl Store {
-    pub fn new(cluster: ClusterName, peers: Vec<Peer>, ranges: Vec<IpNet>) -> Self {
+    pub fn new(
+        cluster: ClusterName,
+        peers: Vec<Peer>,
+        pod_ranges: Vec<IpNet>,
+        service_ranges: &[IpNet],
+    ) -> Self {
         let (nodes, namespaces, changed) = Default::default();
-        Self { cluster, peers, ranges, nodes, namespaces, changed, settings: None }
+        let ranges = [&pod_ranges, service_ranges].concat();
+        Self { cluster, peers, pod_ranges, ranges, nodes, namespaces, changed, settings: None }
     }
 
     pub fn put(&mut self, object: Object) {
@@ -91,6 +98,7 @@ impl Store {
         Settings {
             peers: self.peers.clone(),
             captured: IpNet::aggregate(&self.ranges.iter().copied().chain(strays).collect()),
+            pod_ranges: self.pod_ranges.clone(),
             enrolled_namespaces: enrolled.map(|(name, _)| name.clone()).collect(),
         }
     }

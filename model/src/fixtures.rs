@@ -46,7 +46,11 @@ pub fn slice(cluster: &str, pods: &[(&str, Readiness)]) -> Slice {
 
 pub fn snapshot(slices: Vec<Slice>) -> Delta {
     let peers = ["east", "west"].map(|name| Peer::named(name.parse().unwrap())).into();
-    let settings = Some(Arc::new(Settings { peers, ..Settings::default() }));
+    let settings = Some(Arc::new(Settings {
+        peers,
+        pod_ranges: vec!["10.244.0.0/16".parse().unwrap()],
+        ..Settings::default()
+    }));
     let mut delta = Delta { replaces: vec!["home".parse().unwrap()], settings, ..Delta::default() };
     delta.services.put.push(Arc::new(service()));
     delta.slices.put.extend(slices.into_iter().map(Arc::new));

@@ -91,14 +91,16 @@ impl Mesh {
         }
     }
 
-    /// A hand-written endpoint may give an enrolled pod by its address alone. It is still tunnelled.
-    pub fn secure<'a>(&'a self, target: Target<'a>) -> Target<'a> {
-        let Target::Plain(address) = target else { return target };
+    /// A hand-written endpoint may give a pod by its address alone. It is still tunnelled if it is enrolled,
+    /// and not dialled at all until that is known.
+    pub fn secure<'a>(&'a self, target: Target<'a>) -> Option<Target<'a>> {
+        let Target::Plain(address) = target else { return Some(target) };
         match self.workload_at(address.ip()) {
             Some(workload) if workload.enrolled => {
-                Target::Pod { cluster: &self.cluster, pod: &workload.pod, port: address.port() }
+                Some(Target::Pod { cluster: &self.cluster, pod: &workload.pod, port: address.port() })
             }
-            _ => target,
+            None if self.settings.pod_ranges.iter().any(|range| range.contains(&address.ip())) => None,
+            _ => Some(target),
         }
     }
 
@@ -263,7 +265,10 @@ mod tests {
         let mut mesh = mesh(vec![]);
         put_workloads(&mut mesh, [workload("in", "10.244.1.2", true), workload("out", "10.244.1.2", false)]);
         assert_eq!(pod_at(&mesh, "10.244.1.2:80").as_deref(), Some("in"));
-        assert!(matches!(mesh.secure(Target::Plain("10.244.1.2:80".parse().unwrap())), Target::Pod { .. }));
+        let secure = |address: &str| mesh.secure(Target::Plain(address.parse().unwrap())).map(label);
+        assert_eq!(secure("10.244.1.2:80").as_deref(), Some("in"));
+        assert_eq!(secure("10.244.1.9:80"), None);
+        assert_eq!(secure("10.1.0.9:80").as_deref(), Some("10.1.0.9:80"));
     }
 
     #[test]

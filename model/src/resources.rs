@@ -20,6 +20,8 @@ pub struct Settings {
     pub peers: Vec<Peer>,
     /// Enrolled pods' TCP to these addresses goes through the proxy.
     pub captured: Vec<IpNet>,
+    /// The part of `captured` that only pods use, so an unknown address in it may be a new, enrolled one.
+    pub pod_ranges: Vec<IpNet>,
     pub enrolled_namespaces: BTreeSet<Namespace>,
 }
 

@@ -39,17 +39,18 @@ impl Lifetime {
         Self { retires: now + (valid_for / 4 * 3).max(Duration::from_millis(500)), expires: now + valid_for }
     }
 
-    /// `used` is when the tunnel last carried a stream or was wanted as a standby.
-    pub fn upkeep(&self, now: Instant, heard: Instant, used: Instant) -> Upkeep {
+    /// `spoke` is when this end last sent anything: the peer, too, takes silence for death. `used` is when the tunnel last carried a stream or was wanted as a standby.
+    pub fn upkeep(&self, now: Instant, heard: Instant, spoke: Instant, used: Instant) -> Upkeep {
         if now >= self.expires {
             return Upkeep::Close("its certificates expired");
         }
         if now >= heard + DEAD_AFTER {
             return Upkeep::Close("the peer went silent");
         }
-        let deadlines = [heard + PING_AFTER, self.retires, self.expires];
+        let ping_at = heard.min(spoke) + PING_AFTER;
+        let deadlines = [ping_at, self.retires, self.expires];
         Upkeep::Keep {
-            ping: now >= heard + PING_AFTER,
+            ping: now >= ping_at,
             retire: now >= self.retires || now >= used + IDLE_AFTER,
             check_at: deadlines.into_iter().filter(|at| *at > now).fold(now + PING_AFTER, Instant::min),
         }
@@ -65,7 +66,7 @@ mod tests {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let lifetime = Lifetime::new(start, Duration::from_secs(4000));
-        let upkeep = |now, heard, used| lifetime.upkeep(at(now), at(heard), at(used));
+        let upkeep = |now, heard, used| lifetime.upkeep(at(now), at(heard), at(heard), at(used));
         let keep = |ping, retire, check| Upkeep::Keep { ping, retire, check_at: at(check) };
 
         assert_eq!(upkeep(1, 0, 0), keep(false, false, 4));
@@ -75,6 +76,7 @@ mod tests {
         assert_eq!(upkeep(3000, 3000, 3000), keep(false, true, 3004));
         assert_eq!(upkeep(120, 0, 120), Upkeep::Close("the peer went silent"));
         assert_eq!(upkeep(4000, 4000, 4000), Upkeep::Close("its certificates expired"));
+        assert_eq!(lifetime.upkeep(at(4), at(4), at(0), at(4)), keep(true, false, 8), "while only listening");
         assert!(heard_lately(at(0), at(4)) && !heard_lately(at(0), at(5)));
     }
 }

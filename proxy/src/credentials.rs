@@ -32,9 +32,11 @@ impl Credentials {
     }
 
     pub fn want<'a>(&mut self, workloads: impl Iterator<Item = &'a Arc<Workload>>, now: SystemTime) {
-        let enrolled = workloads.filter(|workload| workload.enrolled);
+        // A pod that has left the mesh keeps its certificate, for the connections that it still has in it.
+        let needy = workloads
+            .filter(|workload| workload.enrolled || self.entries.contains_key(&workload.pod.identity));
         let wanted: HashMap<_, _> =
-            enrolled.map(|workload| (&workload.pod.identity, &workload.pod.uid)).collect();
+            needy.map(|workload| (&workload.pod.identity, &workload.pod.uid)).collect();
         self.entries.retain(|identity, _| wanted.contains_key(identity));
         for (identity, pod) in wanted {
             let new = || Entry { pod: pod.clone(), renewal: Renewal::new(now), pending: None, current: None };

@@ -197,10 +197,11 @@ impl Sandbox {
 
     fn apply(&mut self, node: &'static Node, workload: &Workload, ranges: &Ranges) -> io::Result<()> {
         let netns = Netns::open(&self.attachment.netns)?;
-        if self.serving.is_some() || !workload.enrolled {
-            Capture::update(&netns, ranges)?;
-            self.serving.take_if(|_| !workload.enrolled);
-            return Ok(());
+        if !workload.enrolled {
+            return Capture::release_pod(&netns, ranges.remote_callers).map(|()| self.serving = None);
+        }
+        if let Some(serving) = &self.serving {
+            return serving.pod.capture.update(ranges);
         }
         let Some(IpAddr::V4(ip)) = self.attachment.ips.iter().copied().find(IpAddr::is_ipv4) else {
             return Err(io::Error::other("it has no IPv4 address"));

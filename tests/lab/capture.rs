@@ -148,6 +148,7 @@ fn running_pods_join_and_leave_with_their_connections_open() {
             |name, node| home.add_pod(PodSpec { namespace: UNENROLLED, ..PodSpec::new(name, node) });
         let (client, server) = (pod("client", 0)?, pod("server", 1)?);
         serve_echo(&server, PORT);
+        let _on_the_proxys_port = listen(&client, 15001);
         let (tap, node) = (Tap::on(&Host::router()), home.nodes[0].proxy.host.clone());
         let open_in_clear = || {
             let (stream, marker) = (connect(&client, (server.ip, PORT))?, fastrand::u128(..).to_string());

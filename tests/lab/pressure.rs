@@ -49,7 +49,7 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
         ping(&beside, "before")?;
         let (reader, writer) = (&lab.clusters[HOME].nodes[0], &lab.clusters[AWAY].nodes[0]);
         let (baseline, memory) =
-            (descriptors(&lab), [reader, writer].map(|node| status_mib(&node.proxy, "RssAnon:")));
+            (descriptors(&lab), [reader, writer].map(|node| status_mib(&node.proxy, "VmRSS:")));
 
         // Each reads fast at first, so that its window has grown by the time it stalls.
         let read = |mut stream: &std::net::TcpStream, blocks| {
@@ -70,7 +70,7 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
         assert_eq!(tunnel.split_whitespace().take(2).collect::<Vec<_>>(), ["0", "0"]);
         (0..2000).try_for_each(|round| ping(&beside, &round.to_string()))?;
         for (node, before) in [reader, writer].into_iter().zip(memory) {
-            let grown = status_mib(&node.proxy, "RssAnon:").saturating_sub(before);
+            let grown = status_mib(&node.proxy, "VmHWM:").saturating_sub(before);
             println!("{} grew by {grown} MiB", node.proxy.host.name);
             assert!(grown <= BUDGET_MIB);
         }

@@ -91,7 +91,21 @@ fn fill(mut stream: &TcpStream) {
 /// Each is played by two ends, and gives what they saw.
 type Script = (&'static str, fn(TcpStream, TcpStream) -> String, &'static str);
 
-const SCRIPTS: [Script; 9] = [
+const SCRIPTS: [Script; 10] = [
+    (
+        "data on both sides of an urgent byte",
+        |one, other| {
+            SockRef::from(&one).set_tcp_cork(true).unwrap();
+            say(&one, "abc");
+            SockRef::from(&one).send_out_of_band(b"!").unwrap();
+            say(&one, "def");
+            SockRef::from(&one).set_tcp_cork(false).unwrap();
+            let mut heard = [0; 6];
+            (&other).read_exact(&mut heard).unwrap();
+            String::from_utf8_lossy(&heard).into()
+        },
+        "abcdef",
+    ),
     (
         "half-close, then an answer",
         |one, other| {

@@ -91,6 +91,7 @@ impl Folder {
 
     /// Returns whether anything may have changed.
     fn reload(&mut self) -> io::Result<bool> {
+        self.watch.follow(&self.dir).map_err(io::Error::other)?;
         let mut found = list(&self.dir)?;
         let gone: Vec<_> = self.files.keys().filter(|path| !found.contains_key(*path)).cloned().collect();
         found.retain(|path, stamp| {

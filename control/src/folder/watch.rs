@@ -1,6 +1,7 @@
 //! Noticing changes to a folder, and which of its files are only half written.
 
 use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ const SLOWEST_WRITER: Duration = Duration::from_secs(60);
 
 pub struct Watch {
     _watcher: RecommendedWatcher,
+    inode: u64,
     events: Receiver<Event>,
     /// `kubectl get > file` empties the file at once and fills it later. An empty file is valid, so reading
     /// it in between would delete everything in it.
@@ -23,6 +25,7 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(dir: &Path) -> notify::Result<Self> {
+        let inode = dir.metadata()?.ino();
         let (sender, events) = channel();
         let mut watcher = notify::recommended_watcher(move |event: notify::Result<Event>| {
             let is_read = |kind| matches!(kind, EventKind::Access(access) if access != AccessKind::Close(AccessMode::Write));
@@ -31,7 +34,15 @@ impl Watch {
             }
         })?;
         watcher.watch(dir, RecursiveMode::Recursive)?;
-        Ok(Self { _watcher: watcher, events, open_for_writing: HashMap::new() })
+        Ok(Self { _watcher: watcher, inode, events, open_for_writing: HashMap::new() })
+    }
+
+    /// inotify follows an inode, so a folder that is replaced needs a new watch.
+    pub fn follow(&mut self, dir: &Path) -> notify::Result<()> {
+        if dir.metadata()?.ino() != self.inode {
+            *self = Self::new(dir)?;
+        }
+        Ok(())
     }
 
     /// Waits up to `patience` for a change, then for the burst to settle. Returns the paths that were touched.

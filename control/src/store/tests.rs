@@ -52,7 +52,8 @@ fn store() -> Store {
     Store::new(
         "home".parse().unwrap(),
         vec![],
-        ["10.244.0.0/16", "10.96.0.0/16"].map(|net| net.parse().unwrap()).into(),
+        vec!["10.244.0.0/16".parse().unwrap()],
+        &["10.96.0.0/16".parse().unwrap()],
     )
 }
 

@@ -119,7 +119,11 @@ impl Dialler<'_> {
                 turn += keys.position(|key| pool.is_warm(&key)).unwrap_or(0);
             }
             for target in tier.picks(subset, turn) {
-                match self.reach(self.mesh.secure(target), Some(&route.service)).await {
+                let outcome = match self.mesh.secure(target) {
+                    Some(target) => self.reach(target, Some(&route.service)).await,
+                    None => Err(Failure::Unknown),
+                };
+                match outcome {
                     Ok(upstream) => return Ok(upstream),
                     Err(Failure::MaybeDelivered) => return Err(Failure::MaybeDelivered),
                     Err(latest) if latest.may_pass() || !failure.may_pass() => failure = latest,

@@ -16,7 +16,7 @@ use super::backlog::Backlog;
 use crate::buffer::{self, Buffer};
 use crate::readiness::Watched;
 
-const EVENTS: Interest = Interest::READABLE.add(Interest::WRITABLE);
+const EVENTS: Interest = Interest::READABLE.add(Interest::WRITABLE).add(Interest::PRIORITY);
 /// Allows for two lost SYNs, as when the application's accept queue is full.
 const DIAL_PATIENCE: Duration = Duration::from_millis(3500);
 /// Keeps the kernel from buffering megabytes for a stalled reader, outside the proxy's budget.
@@ -131,8 +131,11 @@ impl App {
             };
             let mut buffer = Buffer::take();
             let result = self.socket.get_ref().read(&mut buffer[..limit]);
-            // A short read emptied the socket, which saves asking again only to hear that.
-            if let Some(mut guard) = readiness.filter(|_| !matches!(result, Ok(length) if length == limit)) {
+            // A short read emptied the socket, which saves asking again only to hear that. Urgent data is the
+            // exception: a read stops at its mark.
+            let had_urgent = || self.socket.try_io(Interest::PRIORITY, |_| Ok(())).is_ok();
+            let more = matches!(result, Ok(length) if length == limit || had_urgent());
+            if let Some(mut guard) = readiness.filter(|_| !more) {
                 guard.clear_ready();
             }
             return Poll::Ready(match result {

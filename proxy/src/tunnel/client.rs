@@ -147,11 +147,15 @@ impl Tunnel {
                 if Rc::strong_count(self) > 2 {
                     self.mark_used();
                 }
-                let (ping, retire, check_at) =
-                    match self.lifetime.upkeep(Instant::now(), self.link.heard(), self.used.get()) {
-                        Upkeep::Close(reason) => return Err(io::Error::other(reason)),
-                        Upkeep::Keep { ping, retire, check_at } => (ping, retire, check_at),
-                    };
+                let (ping, retire, check_at) = match self.lifetime.upkeep(
+                    Instant::now(),
+                    self.link.heard(),
+                    self.link.spoke(),
+                    self.used.get(),
+                ) {
+                    Upkeep::Close(reason) => return Err(io::Error::other(reason)),
+                    Upkeep::Keep { ping, retire, check_at } => (ping, retire, check_at),
+                };
                 if let Some(pings) = pings.as_mut().filter(|_| ping) {
                     // The link notes the answer. h2 only needs the last one collected, and refuses a second in flight.
                     let _ = pings.poll_pong(&mut Context::from_waker(Waker::noop()));

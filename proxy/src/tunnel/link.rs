@@ -34,6 +34,7 @@ struct State {
     gathered: Vec<u8>,
     unsent: usize,
     heard: Instant,
+    spoke: Instant,
 }
 
 impl Link {
@@ -57,6 +58,7 @@ impl Link {
             gathered: Vec::new(),
             unsent: 0,
             heard: Instant::now(),
+            spoke: Instant::now(),
         };
         Self(Rc::new(RefCell::new(state)))
     }
@@ -64,6 +66,10 @@ impl Link {
     /// When the peer last sent anything at all.
     pub fn heard(&self) -> Instant {
         self.0.borrow().heard
+    }
+
+    pub fn spoke(&self) -> Instant {
+        self.0.borrow().spoke
     }
 
     /// Runs h2's `work`, and sends what it wrote each time it comes to rest.
@@ -149,7 +155,9 @@ impl State {
                 _ => {}
             }
         }
-        self.unsent = 0;
+        if std::mem::take(&mut self.unsent) > 0 {
+            self.spoke = Instant::now();
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -68,7 +68,7 @@ pub async fn serve(
     // Pinging and retiring are the source's business.
     let upkeep = async {
         loop {
-            match lifetime.upkeep(Instant::now(), link.heard(), Instant::now()) {
+            match lifetime.upkeep(Instant::now(), link.heard(), link.spoke(), Instant::now()) {
                 Upkeep::Close(reason) => return Err(io::Error::other(reason)),
                 Upkeep::Keep { check_at, .. } => sleep_until(check_at.into()).await,
             }
