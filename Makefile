@@ -1,13 +1,21 @@
-# `make demo`, `make test` and `make bench` each install what they need.
+# Each target installs what it needs.
 
-BINARY := $(or $(CARGO_TARGET_DIR),target)/release/causeway
+PROFILE := release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BINARY := $(TARGET)/$(PROFILE:dev=debug)/causeway
+IMAGE := $(TARGET)/causeway-image.tar
 export PATH := $(PATH):$(HOME)/.cache/causeway/bin
 
-.PHONY: build demo test lint bench
+.PHONY: build image demo test lint bench
 
+# Static, because the same binary is the CNI plugin, which runs on the node itself.
 build:
 	scripts/setup.sh build
-	cargo build --locked --release
+	cargo rustc --locked --profile $(PROFILE) --package causeway --bin causeway -- -C target-feature=+crt-static
+
+image: build
+	scripts/setup.sh image
+	scripts/image.sh $(BINARY) $(IMAGE)
 
 demo: build
 	scripts/setup.sh demo
@@ -16,13 +24,14 @@ demo: build
 test:
 	scripts/setup.sh build demo test
 	cargo test --locked --workspace
+	tests/kube/run.sh
 
 lint:
 	scripts/setup.sh build lint
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	cargo deny --locked check licenses bans sources
-	git ls-files '*.sh' .ci/run | xargs shellcheck --external-sources
+	git ls-files '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR
 
 # The harness only starts programs, so it needs no optimised build of its own.
 bench: build

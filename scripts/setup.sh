@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|demo|test|bench|lint ...
+# usage: setup.sh build|image|demo|test|kube|bench|lint ...
 # Installs whatever is missing for each purpose, on Debian or Ubuntu.
 set -euo pipefail -o noglob
 tools=$HOME/.cache/causeway
@@ -10,7 +10,11 @@ declare -A needs=(
     [build]="cc:build-essential c++:build-essential"
     [demo]="ip:iproute2 nft:nftables unshare:util-linux mount:mount curl:curl busybox:busybox-static"
     [test]="nginx:nginx-light iperf3:iperf3 redis-server:redis-server openssl:openssl conntrack:conntrack
-            /usr/lib/postgresql/*/bin/initdb:postgresql"
+            dig:bind9-dnsutils /usr/lib/postgresql/*/bin/initdb:postgresql"
+    [image]="nft:nftables readelf:binutils"
+    [kube]="containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins etcd:etcd-server
+            iptables:iptables conntrack:conntrack busybox:busybox-static tcpdump:tcpdump jq:jq git:git
+            sysctl:procps dig:bind9-dnsutils"
     [bench]="nginx:nginx-light iperf3:iperf3 wrk:wrk haproxy:haproxy openssl:openssl"
     [lint]="shellcheck:shellcheck git:git"
 )
@@ -37,9 +41,19 @@ if ((${#missing[@]})); then
         apt-get install -qq --yes --no-install-recommends "${missing[@]}" >/dev/null
 fi
 
+# conda NAME PACKAGE...: installs from conda-forge into a folder of that name.
+conda() {
+    [[ -d $tools/$1/bin ]] || micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:2}"
+}
+
+if [[ " $* " == *" kube "* ]]; then
+    conda kubernetes kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 coredns=1.8.4
+    conda helm3 kubernetes-helm=3
+fi
+
 if [[ " $* " == *" lint "* ]] && ! present cargo-deny; then
     if present micromamba; then
-        micromamba create --quiet --yes --prefix "$tools/cargo-deny" --channel conda-forge cargo-deny=0.19
+        conda cargo-deny cargo-deny=0.19
         mkdir -p "$tools/bin"
         ln -sf ../cargo-deny/bin/cargo-deny "$tools/bin/"
     else

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use causeway_cni::StateDir;
-use causeway_control::PeerConfig;
-use causeway_model::{ClusterName, NodeName};
+use causeway_cni::{Installer, StateDir};
+use causeway_control::{PeerConfig, Ranges, Source};
+use causeway_model::{ClusterName, Namespace, NodeName};
 use causeway_wire::dial::ControlAddress;
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
@@ -27,17 +27,23 @@ pub struct Control {
     /// The folder with this cluster's CA: tls.crt, tls.key and ca.crt
     #[arg(long, value_name = "DIR")]
     ca: PathBuf,
-    /// The folder of Kubernetes manifests to follow
-    #[arg(long, value_name = "DIR")]
-    manifests: PathBuf,
+    /// Follow this folder of manifests instead of the Kubernetes API
+    #[arg(long, value_name = "DIR", requires_all = ["node_tokens", "pod_range", "service_range"])]
+    manifests: Option<PathBuf>,
     /// A folder with a file for each node, named after it, that holds its proxy's token
-    #[arg(long, value_name = "DIR")]
-    node_tokens: PathBuf,
-    /// A range that pods get addresses from; repeatable
-    #[arg(long, value_name = "CIDR", required = true)]
+    #[arg(long, value_name = "DIR", requires = "manifests")]
+    node_tokens: Option<PathBuf>,
+    /// The namespace that Causeway is installed in
+    #[arg(long, default_value = "causeway-system")]
+    namespace: Namespace,
+    /// Remove the taint causeway.mesh/not-ready from each node once its proxy is ready
+    #[arg(long, conflicts_with = "manifests")]
+    remove_startup_taint: bool,
+    /// A range that pods get addresses from; repeatable [default: learned from Kubernetes]
+    #[arg(long, value_name = "CIDR")]
     pod_range: Vec<IpNet>,
-    /// A range that Services get addresses from; repeatable
-    #[arg(long, value_name = "CIDR", required = true)]
+    /// A range that Services get addresses from; repeatable [default: learned from Kubernetes]
+    #[arg(long, value_name = "CIDR")]
     service_range: Vec<IpNet>,
     /// Another cluster and its controller; repeatable, in failover order
     #[arg(long, value_name = "NAME=HOST[:PORT][,source=IP]")]
@@ -72,6 +78,24 @@ pub struct Proxy {
     /// The folder shared with the CNI plugin
     #[arg(long, value_name = "DIR", default_value = StateDir::DEFAULT)]
     state_dir: PathBuf,
+    /// Keep the plugin chained into the network configuration in this folder
+    #[arg(long, value_name = "DIR")]
+    cni_conf_dir: Option<PathBuf>,
+    /// Where the plugin is installed
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    cni_bin_dir: PathBuf,
+    /// Where the container runtime records each pod's network
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/cni/results")]
+    cni_cache_dir: PathBuf,
+    /// A namespace whose pods the plugin never holds up; repeatable
+    #[arg(long, value_name = "NAMESPACE")]
+    exempt_namespace: Vec<Namespace>,
+    /// A file to create once new pods will be captured
+    #[arg(long, value_name = "FILE")]
+    ready_file: Option<PathBuf>,
+    /// Instead of serving, remove everything that the mesh put on this node
+    #[arg(long, env = "CAUSEWAY_CLEAN_NODE")]
+    clean_node: bool,
     /// Threads that carry traffic [default: one for each core, up to 8]
     #[arg(long)]
     workers: Option<NonZeroUsize>,
@@ -107,10 +131,14 @@ impl Control {
             cluster: self.cluster,
             listen: self.listen,
             ca: self.ca,
-            manifests: self.manifests,
-            node_tokens: self.node_tokens,
-            pod_ranges: self.pod_range,
-            service_ranges: self.service_range,
+            source: match self.manifests.zip(self.node_tokens) {
+                Some((manifests, node_tokens)) => Source::Folder { manifests, node_tokens },
+                None => Source::Kubernetes {
+                    namespace: self.namespace,
+                    remove_startup_taint: self.remove_startup_taint,
+                },
+            },
+            ranges: Ranges { pods: self.pod_range, services: self.service_range },
             peers: self.peer,
             certificate_lifetime: *self.certificate_lifetime,
         };
@@ -121,13 +149,33 @@ impl Control {
 impl Proxy {
     pub fn run(self) -> anyhow::Result<()> {
         self.logging.start(self.access_log);
+        // One from before a restart would vouch for a proxy that is not ready.
+        let _ = self.ready_file.as_ref().map(std::fs::remove_file);
+        let state_dir = StateDir::new(self.state_dir);
+        let installer = self.cni_conf_dir.map(|conf_dir| Installer {
+            conf_dir,
+            bin_dir: self.cni_bin_dir,
+            cache_dir: self.cni_cache_dir,
+            exempt_namespaces: self.exempt_namespace.iter().map(ToString::to_string).collect(),
+        });
+        if self.clean_node {
+            causeway_proxy::clean(&state_dir, installer.as_ref())?;
+            tracing::info!("the node is clean");
+            let Some(ready_file) = self.ready_file else { return Ok(()) };
+            // A DaemonSet shows that it has finished by being ready. Its liveness probe still wants the port.
+            let _port = std::net::TcpListener::bind(("0.0.0.0", causeway_wire::TUNNEL_PORT))?;
+            std::fs::write(ready_file, "")?;
+            return until_stopped(&mut Builder::new_current_thread(), std::future::pending());
+        }
         let config = causeway_proxy::Config {
             cluster: self.cluster,
             node: self.node,
             controller: self.controller,
             roots: self.roots,
             token_file: self.token_file,
-            state_dir: StateDir::new(self.state_dir),
+            state_dir,
+            installer,
+            ready_file: self.ready_file,
             workers: self.workers.unwrap_or(std::thread::available_parallelism()?.min(MOST_DEFAULT_WORKERS)),
             buffer_budget: usize::from(self.buffer_budget) << 20,
         };

@@ -5,8 +5,9 @@
 mod ca;
 mod daemon;
 mod demo;
+mod uninstall;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -33,6 +34,11 @@ enum Command {
     Proxy(daemon::Proxy),
     /// Start two regions on this machine, and watch calls survive the loss of one
     Demo(demo::Demo),
+    /// Take the mesh out of a cluster, and leave its nodes as they were found
+    Uninstall(uninstall::Uninstall),
+    /// The proxy's readiness probe, for an image that has no shell
+    #[command(hide = true)]
+    IsReady { file: PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -47,6 +53,11 @@ fn main() -> ExitCode {
         Command::Control(control) => control.run().map(|()| ExitCode::SUCCESS),
         Command::Proxy(proxy) => proxy.run().map(|()| ExitCode::SUCCESS),
         Command::Demo(demo) => demo.run(),
+        Command::Uninstall(uninstall) => uninstall.run().map(|()| ExitCode::SUCCESS),
+        Command::IsReady { file } if file.exists() => Ok(ExitCode::SUCCESS),
+        Command::IsReady { .. } => {
+            Err(anyhow::anyhow!("new pods would not be captured yet; the proxy's log says why"))
+        }
     };
     result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

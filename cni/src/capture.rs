@@ -2,25 +2,37 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::{Mutex, PoisonError};
 
 use ipnet::Ipv4Net;
 use nix::libc;
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Protocol, Socket, Type};
 
-use crate::netfilter::{Element, Sets, listen_for_held};
-use crate::{Netns, Ranges, Syn, routing, rules, sockets};
+use crate::netfilter::{Element, Tables, listen_for_held};
+use crate::{Netns, Query, Ranges, Syn, routing, rules, sockets};
 
 /// The rules outlive this: without a proxy, the pod's captured connections are refused.
 #[derive(Debug)]
 pub struct Capture {
     netns: Netns,
-    sets: Sets,
+    sets: Tables,
     raw: Socket,
     listener: u16,
+    applied: Mutex<Applied>,
 }
 
-/// Where the pod's outbound connections arrive.
+/// What the kernel should have.
+#[derive(Debug)]
+struct Applied {
+    ranges: Ranges,
+    /// Connections older than the rules.
+    before: Vec<Element>,
+    generation: Vec<u8>,
+    fingerprint: u64,
+}
+
+/// Where the pod's outbound connections and `clusterset.local` queries arrive.
 #[derive(Debug)]
 pub struct Intake {
     pub listener: Socket,
@@ -35,31 +47,90 @@ impl Capture {
             let intake = Intake { held: listen_for_held()?, listener: sockets::listen()? };
             let raw =
                 Socket::new(Domain::IPV4, Type::RAW.nonblocking(), Some(Protocol::from(libc::IPPROTO_RAW)))?;
-            let sets = Sets::open()?;
-            let captured_before = sets.table_exists()?;
-            routing::apply()?;
-            rules::apply(ranges, sockets::port(&intake.listener)?)?;
-            if !captured_before {
-                for (from_port, to) in sockets::connections()? {
-                    sets.add(Element::Before { from_port, to })?;
-                }
-            }
-            Ok((sets, raw, intake))
+            Ok((Tables::open()?, raw, intake))
         })?;
-        Ok((Self { netns, sets, raw, listener: sockets::port(&intake.listener)? }, intake))
+        let captured_before = sets.table_exists()?;
+        let applied = Mutex::new(Applied {
+            ranges: ranges.clone(),
+            before: Vec::new(),
+            generation: Vec::new(),
+            fingerprint: 0,
+        });
+        let capture = Self { netns, sets, raw, listener: sockets::port(&intake.listener)?, applied };
+        capture.update(ranges)?;
+        if !captured_before {
+            let before = capture
+                .netns
+                .enter(sockets::connections)?
+                .into_iter()
+                .map(|(from_port, to)| Element::Before { from_port, to });
+            let mut applied = capture.applied.lock().unwrap_or_else(PoisonError::into_inner);
+            applied.before = before.collect();
+            applied.before.iter().try_for_each(|element| capture.sets.add(*element))?;
+        }
+        capture.sets.lock()?;
+        Ok((capture, intake))
     }
 
     /// Blocks while `nft` runs.
     pub fn update(&self, ranges: &Ranges) -> io::Result<()> {
-        self.netns.enter(|| rules::apply(ranges, self.listener))
+        let mut applied = self.applied.lock().unwrap_or_else(PoisonError::into_inner);
+        let still_capturing = !applied.ranges.captured.is_empty() && !ranges.captured.is_empty();
+        applied.ranges = ranges.clone();
+        if still_capturing && self.sets.fingerprint()? == applied.fingerprint {
+            self.netns.enter(|| rules::apply_ranges(ranges))?;
+            return self.record(&mut applied);
+        }
+        self.apply(&mut applied)
+    }
+
+    /// Puts the rules back if they are not as they were left, and returns whether it had to. The policy route
+    /// costs more to check, and can leak nothing, so that is optional.
+    pub fn repair(&self, route_too: bool) -> io::Result<bool> {
+        let mut applied = self.applied.lock().unwrap_or_else(PoisonError::into_inner);
+        if route_too {
+            self.netns.enter(|| routing::set(true))?;
+        }
+        let generation = self.sets.generation()?;
+        let damaged = generation != applied.generation && self.sets.fingerprint()? != applied.fingerprint;
+        if damaged {
+            self.apply(&mut applied)?;
+        }
+        applied.generation = generation;
+        Ok(damaged)
+    }
+
+    fn apply(&self, applied: &mut Applied) -> io::Result<()> {
+        self.netns
+            .enter(|| routing::set(true).and_then(|()| rules::apply(&applied.ranges, self.listener)))?;
+        applied.before.iter().try_for_each(|element| self.sets.add(*element))?;
+        self.record(applied)
+    }
+
+    fn record(&self, applied: &mut Applied) -> io::Result<()> {
+        // A flush in the meantime must not become the state to keep.
+        applied.fingerprint = self.sets.fingerprint()?;
+        if !self.sets.table_exists()? {
+            applied.fingerprint = 0;
+        }
+        Ok(())
     }
 
     /// Stops any rules that the pod has from capturing new connections. Blocks while `nft` runs.
     pub fn release_pod(netns: &Netns, remote_callers: Ipv4Net) -> io::Result<()> {
         let nothing = Ranges { captured: Vec::new(), remote_callers };
-        netns.enter(
-            || if Sets::open()?.table_exists()? { rules::apply(&nothing, rules::PORT) } else { Ok(()) },
-        )
+        netns.enter(|| {
+            if Tables::open()?.table_exists()? { rules::apply(&nothing, rules::PORT) } else { Ok(()) }
+        })
+    }
+
+    /// Removes every trace from the pod.
+    pub fn erase(netns: &Netns) -> io::Result<()> {
+        netns.enter(|| Tables::open()?.delete_table().and_then(|()| routing::set(false)))
+    }
+
+    pub fn answer(&self, query: &Query, message: &[u8]) -> io::Result<()> {
+        self.inject(&query.reply(message), query.from)
     }
 
     /// Lets a held SYN reach the listener. Later ones to the same destination will not be held.

@@ -7,22 +7,34 @@
 #![deny(clippy::unwrap_used, clippy::panic)]
 
 mod capture;
+mod discovery;
+mod install;
 mod netfilter;
 mod netns;
+mod packet;
 pub mod plugin;
 mod routing;
 mod rules;
 mod sockets;
 mod state;
-mod syn;
 
 pub use capture::{Capture, Intake};
+pub use discovery::Discovery;
+pub use install::Installer;
 pub use netfilter::receive_held;
 pub use netns::Netns;
+pub use packet::{Held, Query, Syn};
 pub use rules::Ranges;
 pub use sockets::prefer_cubic;
 pub use state::{Attachment, ContainerId, Enrolment, Reply, StateDir};
-pub use syn::Syn;
+
+/// Succeeds if it is gone already.
+fn remove_file(path: &std::path::Path) -> std::io::Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+        other => other.map_err(context(format_args!("cannot remove {}", path.display()))),
+    }
+}
 
 /// Says what was being attempted, keeping the error's kind.
 fn context<E: Into<std::io::Error>>(action: impl std::fmt::Display) -> impl FnOnce(E) -> std::io::Error {

@@ -1,10 +1,9 @@
 //! The plugin that the container runtime calls, last in the chain, for CNI 0.3.0 to 1.1.0.
 
-use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -14,7 +13,7 @@ use crate::{Attachment, ContainerId, Reply, StateDir};
 /// The plugin's file name, and its `type` in a conflist.
 pub const NAME: &str = "causeway-cni";
 
-const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+pub(crate) const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const LATEST: &str = "1.1.0";
 const MAX_CONFIG: u64 = 4 << 20;
 const PROXY_PATIENCE: Duration = Duration::from_secs(15);
@@ -44,6 +43,8 @@ struct Config {
     cni_version: String,
     #[serde(default)]
     state_dir: StateDir,
+    #[serde(default)]
+    exempt_namespaces: Vec<String>,
     prev_result: Option<Value>,
     #[serde(default, rename = "cni.dev/valid-attachments")]
     valid_attachments: Option<Vec<ValidAttachment>>,
@@ -84,8 +85,8 @@ fn run(version: &mut String) -> Result<Option<Value>, Failure> {
     }
     version.clone_from(&config.cni_version);
     match command.as_str() {
-        "ADD" => add(config).map(Some),
-        "CHECK" => check(&config.state_dir).map(|()| None),
+        "ADD" => add(&config).map(Some),
+        "CHECK" => check(&config).map(|()| None),
         "DEL" => delete(&config.state_dir, &container_id()?).map(|()| None),
         "GC" => collect(config).map(|()| None),
         // Always ready: pods outside the mesh must start whatever state the proxy is in.
@@ -94,38 +95,27 @@ fn run(version: &mut String) -> Result<Option<Value>, Failure> {
     }
 }
 
-fn add(config: Config) -> Result<Value, Failure> {
+fn add(config: &Config) -> Result<Value, Failure> {
     let result = config
         .prev_result
+        .clone()
         .ok_or(Failure(Code::InvalidConfig, "no prevResult: chain this plugin after another".into()))?;
     let arguments = std::env::var("CNI_ARGS").unwrap_or_default();
-    let arguments: HashMap<_, _> = arguments.split(';').filter_map(|pair| pair.split_once('=')).collect();
-    let argument =
-        |name| arguments.get(name).filter(|value| !value.is_empty()).map(|value| value.to_string());
-    let (Some(namespace), Some(name)) = (argument("K8S_POD_NAMESPACE"), argument("K8S_POD_NAME")) else {
+    let arguments = arguments.split(';').filter_map(|pair| pair.split_once('='));
+    let Some(attachment) = Attachment::new(arguments, variable("CNI_NETNS")?.into(), &result) else {
         return Ok(result);
     };
-    let ips = result["ips"].as_array().into_iter().flatten();
-    let attachment = Attachment {
-        namespace,
-        name,
-        uid: argument("K8S_POD_UID"),
-        netns: variable("CNI_NETNS")?.into(),
-        ips: ips
-            .filter_map(|ip| Some(ip["address"].as_str()?.parse::<ipnet::IpNet>().ok()?.addr()))
-            .collect(),
-        added: SystemTime::now(),
-    };
-    let id = container_id()?;
-    let reply =
-        config.state_dir.save_attachment(&id, &attachment).and_then(|()| ask_proxy(&config.state_dir, &id));
-    may_run(&config.state_dir, &attachment, reply).map(|()| result)
+    let (id, state) = (container_id()?, &config.state_dir);
+    may_run(config, &attachment, || {
+        state.save_attachment(&id, &attachment).and_then(|()| ask_proxy(state, &id))
+    })
+    .map(|()| result)
 }
 
-fn check(state: &StateDir) -> Result<(), Failure> {
-    let id = container_id()?;
+fn check(config: &Config) -> Result<(), Failure> {
+    let (id, state) = (container_id()?, &config.state_dir);
     // No attachment means a pod older than the plugin, or a container that is not a pod.
-    state.attachment(&id)?.map_or(Ok(()), |attachment| may_run(state, &attachment, ask_proxy(state, &id)))
+    state.attachment(&id)?.map_or(Ok(()), |attachment| may_run(config, &attachment, || ask_proxy(state, &id)))
 }
 
 fn delete(state: &StateDir, id: &ContainerId) -> Result<(), Failure> {
@@ -144,17 +134,24 @@ fn collect(config: Config) -> Result<(), Failure> {
 }
 
 /// A pod may run only if it is captured, or known to be outside the mesh.
-fn may_run(state: &StateDir, pod: &Attachment, reply: io::Result<Reply>) -> Result<(), Failure> {
+fn may_run(
+    config: &Config,
+    pod: &Attachment,
+    ask: impl FnOnce() -> io::Result<Reply>,
+) -> Result<(), Failure> {
+    if config.exempt_namespaces.contains(&pod.namespace) {
+        return Ok(());
+    }
     let outside = || {
-        state.enrolment().ok().flatten().is_some_and(|enrolment| {
+        config.state_dir.enrolment().ok().flatten().is_some_and(|enrolment| {
             !enrolment.namespaces.contains(&pod.namespace)
                 || pod.uid.as_ref().is_some_and(|uid| enrolment.except_pods.contains(uid))
         })
     };
-    let reason = match reply {
+    let reason = match ask() {
         Ok(Reply::Captured | Reply::NotEnrolled) => return Ok(()),
-        Ok(Reply::Failed(reason)) => reason,
-        Ok(Reply::Unknown) | Err(_) if outside() => return Ok(()),
+        _ if outside() => return Ok(()),
+        Ok(Reply::Failed(reason)) => format!("capturing {} failed: {reason}", pod.netns.display()),
         Ok(Reply::Unknown) => "the controller has not told this node's proxy of it".into(),
         Err(error) => format!("this node's proxy does not answer: {error}"),
     };

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
+use nix::libc;
 use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::route::{RouteScope, RouteType};
 use rtnetlink::packet_route::rule::RuleAction;
@@ -12,10 +13,10 @@ use crate::rules::INWARD;
 const TABLE: u32 = 133;
 const PRIORITY: u32 = 100;
 /// The loopback device has this index in every namespace.
-const LOOPBACK: u32 = 1;
+pub(crate) const LOOPBACK: u32 = 1;
 
 /// Applies to the calling thread's network namespace, and is harmless to repeat.
-pub(crate) fn apply() -> io::Result<()> {
+pub(crate) fn set(present: bool) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
         let (connection, handle, _) = rtnetlink::new_connection()?;
         tokio::spawn(connection);
@@ -23,22 +24,32 @@ pub(crate) fn apply() -> io::Result<()> {
             .kind(RouteType::Local)
             .scope(RouteScope::Host)
             .output_interface(LOOPBACK)
+            .table_id(TABLE)
+            .build();
+        let mut rule = handle
+            .rule()
+            .add()
+            .v4()
+            .fw_mark(INWARD)
+            .priority(PRIORITY)
+            .action(RuleAction::ToTable)
             .table_id(TABLE);
-        added(handle.route().add(route.build()).execute().await)?;
-        let rule = handle.rule().add().v4().fw_mark(INWARD).priority(PRIORITY);
-        added(rule.action(RuleAction::ToTable).table_id(TABLE).execute().await)
+        if present {
+            done(handle.route().add(route).execute().await)?;
+            done(rule.execute().await)
+        } else {
+            done(handle.rule().del(rule.message_mut().clone()).execute().await)?;
+            done(handle.route().del(route).execute().await)
+        }
     })
 }
 
-fn added(result: Result<(), rtnetlink::Error>) -> io::Result<()> {
+fn done(result: Result<(), rtnetlink::Error>) -> io::Result<()> {
+    let already = [libc::EEXIST, libc::ENOENT, libc::ESRCH];
     match result {
-        Err(rtnetlink::Error::NetlinkError(error))
-            if error.to_io().kind() == io::ErrorKind::AlreadyExists =>
-        {
-            Ok(())
-        }
+        Err(rtnetlink::Error::NetlinkError(error)) if already.contains(&-error.raw_code()) => Ok(()),
         other => {
-            other.map_err(|error| io::Error::other(format!("cannot add the pod's policy route: {error}")))
+            other.map_err(|error| io::Error::other(format!("cannot change the pod's policy route: {error}")))
         }
     }
 }

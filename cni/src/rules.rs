@@ -23,6 +23,8 @@ pub(crate) const PORT: u16 = 15001;
 pub(crate) const INWARD: u32 = 0x200;
 /// The conntrack mark of a connection that `direct` let out.
 const DIRECT: u32 = 0x400;
+/// Shows that these rules were there to see a packet leave. It gets nothing past them.
+pub(crate) const VETTED: u32 = 0x800;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Ranges {
@@ -34,18 +36,16 @@ pub struct Ranges {
 
 /// Replaces the rules in one transaction. The timeout policy and the sets that follow connections are kept.
 fn script(ranges: &Ranges, listener: u16) -> String {
-    let (v4, v6): (Vec<_>, Vec<_>) =
-        IpNet::aggregate(&ranges.captured).into_iter().partition(|net| net.addr().is_ipv4());
-    let fill = |set: &str, nets: Vec<IpNet>| {
-        let elements = nets.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
-        let add = if nets.is_empty() {
-            String::new()
-        } else {
-            format!("add element inet {TABLE} {set} {{ {elements} }}\n")
-        };
-        format!("flush set inet {TABLE} {set}\n{add}")
+    let (sets, remote_callers) = (range_script(ranges), ranges.remote_callers);
+    let (names, node_local_dns) = match ranges.captured.is_empty() {
+        true => (String::new(), ""),
+        false => (clusterset_queries(), "ip daddr 169.254.0.0/16 tcp dport 53"),
     };
-    let (mesh, mesh6, remote_callers) = (fill("mesh", v4), fill("mesh6", v6), ranges.remote_callers);
+    let for_node_local_dns = |action: String| {
+        if node_local_dns.is_empty() { String::new() } else { format!("{node_local_dns} {action}") }
+    };
+    let hold_dns = for_node_local_dns("goto unless_known".into());
+    let capture_dns = for_node_local_dns(format!("tcp flags & (syn|ack) == syn redirect to :{listener}"));
     format!(
         r#"
 add table inet {TABLE}
@@ -63,20 +63,30 @@ table inet {TABLE} {{
     policy = {{ established: 432000, close_wait: 432000, fin_wait: 432000 }};
   }}
 
+  chain divert {{
+    notrack meta mark set {INWARD}
+  }}
+  chain unless_known {{
+    tcp sport . ip daddr . tcp dport @direct accept
+    ip daddr . tcp dport @open update @open {{ ip daddr . tcp dport }} accept
+    goto divert
+  }}
   chain hold {{
     fib daddr type local accept
     # IPv6 is not carried, so it must not go in plaintext.
     ip6 daddr @mesh6 reject with tcp reset
-    ip daddr != @mesh accept
-    tcp sport . ip daddr . tcp dport @direct accept
-    ip daddr . tcp dport @open update @open {{ ip daddr . tcp dport }} accept
-    ip daddr @mesh notrack meta mark set {INWARD}
+    ip daddr @mesh goto unless_known
+    {hold_dns}
+  }}
+  chain names {{
+    {names}
   }}
   chain leave {{
     type route hook output priority raw;
     # The proxy dials from the caller's address. A zone keeps that apart from the caller's own connections.
     meta mark {INWARD} ct original zone set 1 accept
     tcp flags & (syn|ack) == syn goto hold
+    meta l4proto udp meta nfproto ipv4 udp dport 53 fib daddr type != local goto names
   }}
 
   chain first {{
@@ -95,12 +105,15 @@ table inet {TABLE} {{
     tcp sport . ip daddr . tcp dport @direct ct mark set {DIRECT} accept
     # SYNs only, or connections older than these rules would break.
     ip daddr @mesh tcp flags & (syn|ack) == syn redirect to :{listener}
+    {capture_dns}
   }}
 
   chain guard {{
     type filter hook postrouting priority filter;
     oif lo accept
     ip daddr {remote_callers} drop
+    meta mark {INWARD} drop
+    meta mark set meta mark | {VETTED}
     ct mark {DIRECT} accept
     tcp sport . ip daddr . tcp dport @before accept
     ip daddr @mesh meta l4proto tcp ct state new, invalid, untracked drop
@@ -116,14 +129,55 @@ table inet {TABLE} {{
   chain arrive {{
     type filter hook prerouting priority mangle;
     tcp flags & (syn|ack) == syn goto arrived
+    meta l4proto udp meta mark {INWARD} log group {PORT} queue-threshold 1 drop
   }}
 }}
-{mesh}{mesh6}"#
+{sets}"#
     )
+}
+
+fn range_script(ranges: &Ranges) -> String {
+    let (v4, v6): (Vec<_>, Vec<_>) =
+        IpNet::aggregate(&ranges.captured).into_iter().partition(|net| net.addr().is_ipv4());
+    let fill = |set: &str, nets: Vec<IpNet>| {
+        let elements = nets.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
+        let add = if nets.is_empty() {
+            String::new()
+        } else {
+            format!("add element inet {TABLE} {set} {{ {elements} }}\n")
+        };
+        format!("flush set inet {TABLE} {set}\n{add}")
+    };
+    fill("mesh", v4) + &fill("mesh6", v6)
+}
+
+/// Matches queries for names that end in `clusterset.local`, in any case, so that no other DNS touches the proxy.
+/// A name can end anywhere, and older kernels look only 255 bytes into a packet.
+fn clusterset_queries() -> String {
+    const FIRST_NAME: usize = 8 + 12;
+    let (head, tail) = b"\x0aclusterset\x05local\0".split_at(16);
+    let matcher = |offset: usize, bytes: &[u8]| {
+        let hex =
+            |byte: fn(&u8) -> u8| bytes.iter().map(|each| format!("{:02x}", byte(each))).collect::<String>();
+        let mask = hex(|byte| if byte.is_ascii_alphabetic() { 0xdf } else { 0xff });
+        format!("@th,{},{} & 0x{mask} == 0x{}", offset * 8, bytes.len() * 8, hex(u8::to_ascii_uppercase))
+    };
+    let rule =
+        |offset| format!("{} {} goto divert\n", matcher(offset, head), matcher(offset + head.len(), tail));
+    (FIRST_NAME..=255 - head.len()).map(rule).collect()
 }
 
 /// Applies to the calling thread's network namespace.
 pub(crate) fn apply(ranges: &Ranges, listener: u16) -> io::Result<()> {
+    run(&script(ranges, listener))
+}
+
+/// Cheaper, for rules that are in place and go on capturing something.
+pub(crate) fn apply_ranges(ranges: &Ranges) -> io::Result<()> {
+    run(&range_script(ranges))
+}
+
+fn run(script: &str) -> io::Result<()> {
     let mut nft = Command::new("nft")
         .args(["--file", "-"])
         .stdin(Stdio::piped())
@@ -131,8 +185,7 @@ pub(crate) fn apply(ranges: &Ranges, listener: u16) -> io::Result<()> {
         .stderr(Stdio::piped())
         .spawn()
         .map_err(context("cannot run nft, from the nftables package"))?;
-    let written =
-        nft.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(script(ranges, listener).as_bytes()));
+    let written = nft.stdin.take().map_or(Ok(()), |mut stdin| stdin.write_all(script.as_bytes()));
     let output = nft.wait_with_output()?;
     match output.status.success() {
         true => written,

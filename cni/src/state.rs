@@ -1,6 +1,6 @@
 //! What the plugin and the proxy share on a node: a folder, and a socket inside it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind, Write};
 use std::net::IpAddr;
@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::context;
+use crate::{context, remove_file};
 
 /// A pod sandbox's ID, in the CNI specification's syntax, which makes it safe as a file name.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -51,6 +51,29 @@ pub struct Attachment {
     pub added: SystemTime,
 }
 
+impl Attachment {
+    /// From the runtime's arguments and the chain's result. A container that is not a pod has none.
+    pub(crate) fn new<'a>(
+        arguments: impl Iterator<Item = (&'a str, &'a str)>,
+        netns: PathBuf,
+        result: &serde_json::Value,
+    ) -> Option<Self> {
+        let arguments: HashMap<_, _> = arguments.filter(|(_, value)| !value.is_empty()).collect();
+        let argument = |name| arguments.get(name).map(|value| value.to_string());
+        let ips = result["ips"].as_array().into_iter().flatten();
+        Some(Self {
+            namespace: argument("K8S_POD_NAMESPACE")?,
+            name: argument("K8S_POD_NAME")?,
+            uid: argument("K8S_POD_UID"),
+            netns,
+            ips: ips
+                .filter_map(|ip| Some(ip["address"].as_str()?.parse::<ipnet::IpNet>().ok()?.addr()))
+                .collect(),
+            added: SystemTime::now(),
+        })
+    }
+}
+
 /// Which pods must not start uncaptured. The plugin goes by this when the proxy cannot say.
 #[derive(Debug, Default, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -71,7 +94,7 @@ pub enum Reply {
     Failed(String),
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StateDir(PathBuf);
 
 impl Default for StateDir {
@@ -115,10 +138,13 @@ impl StateDir {
     }
 
     pub fn remove_attachment(&self, id: &ContainerId) -> io::Result<()> {
-        match fs::remove_file(self.attachment_path(id)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            other => other,
-        }
+        remove_file(&self.attachment_path(id))
+    }
+
+    /// Empties the folder, which may be a mount point and so stays.
+    pub fn clear(&self) -> io::Result<()> {
+        fs::remove_dir_all(self.attachments_dir())?;
+        [self.socket(), self.enrolment_path()].iter().try_for_each(|path| remove_file(path))
     }
 
     pub fn enrolment(&self) -> io::Result<Option<Enrolment>> {

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use causeway_model::{ClusterName, Peer, REMOTE_CALLERS};
+use causeway_model::{ClusterName, Namespace, Peer, REMOTE_CALLERS};
 use causeway_wire::dial::ControlAddress;
 use ipnet::IpNet;
 
@@ -13,13 +13,30 @@ pub struct Config {
     pub listen: SocketAddr,
     /// A folder with the cluster's CA, as Kubernetes mounts the Secret.
     pub ca: PathBuf,
-    pub manifests: PathBuf,
-    /// A folder with a file for each node, named after it, that holds its proxy's token.
-    pub node_tokens: PathBuf,
-    pub pod_ranges: Vec<IpNet>,
-    pub service_ranges: Vec<IpNet>,
+    pub source: Source,
+    pub ranges: Ranges,
     pub peers: Vec<PeerConfig>,
     pub certificate_lifetime: Duration,
+}
+
+pub enum Source {
+    Folder {
+        manifests: PathBuf,
+        /// A folder with a file for each node, named after it, that holds its proxy's token.
+        node_tokens: PathBuf,
+    },
+    Kubernetes {
+        /// The mesh's own.
+        namespace: Namespace,
+        remove_startup_taint: bool,
+    },
+}
+
+/// Either list, if given, replaces what the cluster's own objects say.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Ranges {
+    pub pods: Vec<IpNet>,
+    pub services: Vec<IpNet>,
 }
 
 /// `NAME=HOST[:PORT][,source=IP]`.

@@ -1,9 +1,9 @@
 //! The current model, and the changes to it, for every session to follow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use causeway_model::{ClusterName, Delta, Inventory, PodUid, Settings, Workload};
+use causeway_model::{ClusterName, Delta, Export, Inventory, PodUid, Settings, Workload};
 use causeway_wire::channel::Encoded;
 use causeway_wire::control::FromController;
 use tokio::sync::broadcast;
@@ -20,6 +20,8 @@ pub struct Hub {
 #[derive(Default)]
 struct State {
     settings: Option<Arc<Settings>>,
+    /// The peers whose news is current.
+    connected: BTreeSet<ClusterName>,
     /// This cluster, and each peer that has been heard from.
     clusters: BTreeMap<ClusterName, Inventory>,
 }
@@ -57,11 +59,25 @@ impl Hub {
         let mut state = self.lock();
         state.settings = update.delta.settings.clone().or(state.settings.take());
         state.clusters.entry(cluster.clone()).or_default().apply(&update.delta);
+        state.connected.insert(cluster.clone());
         let _ = self.updates.send(update);
     }
 
     pub fn workload(&self, uid: &PodUid) -> Option<Arc<Workload>> {
         self.lock().clusters.get(&self.cluster)?.workloads.get(uid).cloned()
+    }
+
+    pub fn disconnected(&self, peer: &ClusterName) {
+        self.lock().connected.remove(peer);
+    }
+
+    /// The exports of this cluster, and of each peer whose news is current.
+    pub fn exports(&self) -> BTreeMap<ClusterName, Vec<Arc<Export>>> {
+        let state = self.lock();
+        let current = state.clusters.iter().filter(|(cluster, _)| state.connected.contains(cluster));
+        current
+            .map(|(cluster, inventory)| (cluster.clone(), inventory.exports.values().cloned().collect()))
+            .collect()
     }
 
     pub fn follow(&self) -> Follower<'_> {

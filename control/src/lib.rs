@@ -7,6 +7,8 @@
 mod config;
 mod folder;
 mod hub;
+mod kubernetes;
+mod mcs;
 mod objects;
 mod peering;
 mod proxies;
@@ -14,52 +16,115 @@ mod server;
 mod store;
 mod translate;
 
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use causeway_ca::{ClusterCa, ClusterSecret};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 
-pub use config::{Config, PeerConfig};
+pub use self::config::{Config, PeerConfig, Ranges, Source};
+pub use self::kubernetes::{Uninstall, uninstall};
+use self::store::Store;
 
 struct Controller {
     config: Config,
     ca: ClusterCa,
+    cluster: Cluster,
+    store: Mutex<Store>,
     hub: hub::Hub,
+    /// Fires when the store or a peer's news has changed.
+    changed: watch::Sender<()>,
+}
+
+/// What vouches for nodes.
+enum Cluster {
+    Folder { node_tokens: PathBuf },
+    Kubernetes(kubernetes::Api),
 }
 
 pub async fn run(config: Config) -> anyhow::Result<()> {
-    let peers = config.checked_peers()?;
-    let secret = ClusterSecret::read(&config.ca)
-        .context("cannot read the cluster's CA, which `causeway ca issue` makes")?;
-    let ca = ClusterCa::new(&secret, SystemTime::now())
-        .with_context(|| format!("cannot use the CA in {}", config.ca.display()))?;
-    ensure!(
-        ca.cluster() == config.cluster.as_str(),
-        "the CA was issued for cluster {:?}, but this cluster is named \"{1}\"; correct the name, or run `causeway ca issue --cluster {1}`",
-        ca.cluster(),
-        config.cluster
-    );
-
+    let (secret, ca) = load_ca(&config)?;
+    let (cluster, own_namespace) = match &config.source {
+        Source::Folder { node_tokens, .. } => (Cluster::Folder { node_tokens: node_tokens.clone() }, None),
+        Source::Kubernetes { namespace, remove_startup_taint } => (
+            Cluster::Kubernetes(kubernetes::Api::in_cluster(namespace.clone(), *remove_startup_taint).await?),
+            Some(namespace.clone()),
+        ),
+    };
     let store =
-        store::Store::new(config.cluster.clone(), peers, config.pod_ranges.clone(), &config.service_ranges);
-    let mut folder = folder::Folder::open(&config.manifests, store)?;
-    let controller = Arc::new(Controller { hub: hub::Hub::new(config.cluster.clone()), config, ca });
-    controller.hub.publish_local(folder.delta());
+        Store::new(config.cluster.clone(), config.checked_peers()?, config.ranges.clone(), own_namespace);
+    let hub = hub::Hub::new(config.cluster.clone());
+    let controller = Arc::new(Controller {
+        config,
+        ca,
+        cluster,
+        store: Mutex::new(store),
+        hub,
+        changed: watch::Sender::new(()),
+    });
+    if let Source::Folder { manifests, .. } = &controller.config.source {
+        follow_folder(controller.clone(), folder::Folder::open(manifests)?);
+    }
+    if let Cluster::Kubernetes(api) = &controller.cluster {
+        api.follow(&controller, secret.roots).await;
+    }
 
+    // The port is the readiness probe, so it opens only now that the model is whole. No peer is waited for.
     let listen = controller.config.listen;
     let listener = TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
     tracing::info!(cluster = %controller.config.cluster, %listen, "controller ready");
     for peer in &controller.config.peers {
         tokio::spawn(peering::import(controller.clone(), peer.clone()));
     }
-    tokio::spawn(server::serve(controller.clone(), listener));
-    tokio::task::spawn_blocking(move || {
+    server::serve(controller, listener).await;
+    Ok(())
+}
+
+fn load_ca(config: &Config) -> anyhow::Result<(ClusterSecret, ClusterCa)> {
+    let issue = format!("causeway ca issue --dir pki --cluster {}", config.cluster);
+    let issue = match &config.source {
+        Source::Folder { .. } => format!("{issue} --out {}", config.ca.display()),
+        Source::Kubernetes { namespace, .. } => format!("{issue} | kubectl apply -n {namespace} -f -"),
+    };
+    let secret = ClusterSecret::read(&config.ca)
+        .with_context(|| format!("this cluster has no CA Secret; create it with `{issue}`"))?;
+    let ca = ClusterCa::new(&secret, SystemTime::now())
+        .with_context(|| format!("cannot use this cluster's CA; replace it with `{issue}`"))?;
+    ensure!(
+        ca.cluster() == config.cluster.as_str(),
+        "the CA was issued for cluster {:?}, but this cluster is named \"{}\"; correct the name (cluster.name in Helm), or run `{issue}`",
+        ca.cluster(),
+        config.cluster
+    );
+    Ok((secret, ca))
+}
+
+fn follow_folder(controller: Arc<Controller>, mut folder: folder::Folder) {
+    let publish = move |folder: &mut folder::Folder| {
+        folder.merge_into(&mut controller.store());
+        controller.publish();
+    };
+    publish(&mut folder);
+    std::thread::spawn(move || {
         loop {
             folder.wait_for_change();
-            controller.hub.publish_local(folder.delta());
+            publish(&mut folder);
         }
-    })
-    .await?
+    });
+}
+
+impl Controller {
+    fn store(&self) -> MutexGuard<'_, Store> {
+        self.store.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Passes on what has changed in the store.
+    fn publish(&self) {
+        let mut store = self.store();
+        self.hub.publish_local(store.delta());
+        self.changed.send_replace(());
+    }
 }

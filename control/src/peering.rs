@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use anyhow::ensure;
 use causeway_ca::tls::{self, Expect};
-use causeway_model::{ClusterName, Delta, SliceKey};
+use causeway_model::{Audience, Changes, ClusterName, Delta, Export, ExportKey, Resource, SliceKey};
 use causeway_wire::channel::{Channel, LARGE};
 use causeway_wire::control::{FromController, PEER_ALPN};
 use causeway_wire::dial::{PATIENCE, Redial};
@@ -22,6 +22,7 @@ pub async fn import(controller: Arc<Controller>, config: PeerConfig) {
     let mut redial = Redial::default();
     loop {
         let session = listen_to(&controller, &config).await;
+        controller.hub.disconnected(&config.peer.name);
         redial.after(format!("peer {} at {}", config.peer.name, config.address), session).await;
     }
 }
@@ -43,16 +44,23 @@ async fn listen_to(controller: &Controller, config: &PeerConfig) -> anyhow::Resu
             tracing::info!(%peer, "peer connected");
         }
         controller.hub.publish(peer, imported(peer, &delta)?);
+        controller.changed.send_replace(());
     }
 }
 
-/// A peer speaks only for its own slices.
+/// A peer speaks only for its own slices and exports.
 fn imported(peer: &ClusterName, delta: &Delta) -> anyhow::Result<Delta> {
-    let slices = delta.slices.put.iter().map(|slice| &slice.key).chain(&delta.slices.remove);
-    for cluster in slices.map(|key| &key.cluster).chain(&delta.replaces) {
+    let owners =
+        delta.slices.keys().map(|key| &key.cluster).chain(delta.exports.keys().map(|key| &key.cluster));
+    for cluster in owners.chain(&delta.replaces) {
         ensure!(cluster == peer, "it spoke for cluster {cluster}");
     }
-    Ok(Delta { replaces: delta.replaces.clone(), slices: delta.slices.clone(), ..Delta::default() })
+    Ok(Delta {
+        replaces: delta.replaces.clone(),
+        slices: delta.slices.clone(),
+        exports: delta.exports.clone(),
+        ..Delta::default()
+    })
 }
 
 pub async fn export(
@@ -60,7 +68,7 @@ pub async fn export(
     peer: &ClusterName,
     mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
 ) -> anyhow::Result<Infallible> {
-    let (mut updates, mut known) = (controller.hub.follow(), HashSet::new());
+    let (mut updates, mut known) = (controller.hub.follow(), Known::default());
     loop {
         tokio::select! {
             update = updates.next() => {
@@ -74,22 +82,48 @@ pub async fn export(
     }
 }
 
-/// The part of `delta` that `peer` may see. `known` is what it has been sent: it never learns of the rest,
-/// not even by name.
-fn exported(home: &ClusterName, peer: &ClusterName, delta: &Delta, known: &mut HashSet<SliceKey>) -> Delta {
-    let mut visible = Delta::default();
-    if delta.replaces.contains(home) {
-        visible.replaces.push(home.clone());
-        known.clear();
+/// What a peer has been sent. It never learns of the rest, not even by name.
+#[derive(Default)]
+struct Known {
+    slices: HashSet<SliceKey>,
+    exports: HashSet<ExportKey>,
+}
+
+/// The part of `delta` that `peer` may see.
+fn exported(home: &ClusterName, peer: &ClusterName, delta: &Delta, known: &mut Known) -> Delta {
+    let snapshot = delta.replaces.contains(home);
+    if snapshot {
+        *known = Known::default();
     }
-    visible.slices.remove.extend(delta.slices.remove.iter().filter_map(|key| known.take(key)));
-    for slice in delta.slices.put.iter().filter(|slice| slice.key.cluster == *home) {
-        match slice.exported_to(peer) {
-            Some(slice) => {
-                known.insert(slice.key.clone());
-                visible.slices.put.push(slice);
+    Delta {
+        replaces: snapshot.then(|| home.clone()).into_iter().collect(),
+        slices: visible(&delta.slices, &mut known.slices, |slice| {
+            slice.exported_to(peer).filter(|_| slice.key.cluster == *home)
+        }),
+        exports: visible(&delta.exports, &mut known.exports, |export| {
+            let shown = export.key.cluster == *home && export.audience.includes(peer);
+            shown.then(|| Arc::new(Export { audience: Audience::Nobody, ..export.clone() }))
+        }),
+        ..Delta::default()
+    }
+}
+
+fn visible<R: Resource>(
+    changes: &Changes<R>,
+    known: &mut HashSet<R::Key>,
+    view: impl Fn(&R) -> Option<Arc<R>>,
+) -> Changes<R> {
+    let mut visible = Changes {
+        remove: changes.remove.iter().filter_map(|key| known.take(key)).collect(),
+        put: Vec::new(),
+    };
+    for resource in &changes.put {
+        match view(resource) {
+            Some(shown) => {
+                known.insert(resource.key().clone());
+                visible.put.push(shown);
             }
-            None => visible.slices.remove.extend(known.take(&slice.key)),
+            None => visible.remove.extend(known.take(resource.key())),
         }
     }
     visible
@@ -97,7 +131,7 @@ fn exported(home: &ClusterName, peer: &ClusterName, delta: &Delta, known: &mut H
 
 #[cfg(test)]
 mod tests {
-    use causeway_model::{Audience, Slice};
+    use causeway_model::Slice;
 
     use super::*;
 
@@ -112,13 +146,19 @@ mod tests {
             name: "a".parse().unwrap(),
         };
         let mut delta = Delta::default();
-        delta.slices.put.push(Arc::new(Slice { key, ports: vec![], endpoints: vec![], audience }));
+        delta.slices.put.push(Arc::new(Slice {
+            key,
+            ports: vec![],
+            endpoints: vec![],
+            audience,
+            global: true,
+        }));
         delta
     }
 
     #[test]
     fn a_peer_hears_only_of_this_clusters_exports_to_it() {
-        let mut known = HashSet::new();
+        let mut known = Known::default();
         let mut export = |delta| {
             let slices = exported(&cluster("home"), &cluster("east"), &delta, &mut known).slices;
             (slices.put.len(), slices.remove.len())

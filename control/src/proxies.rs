@@ -6,45 +6,68 @@ use std::time::SystemTime;
 use anyhow::{Context, ensure};
 use causeway_model::NodeName;
 use causeway_wire::channel::Channel;
-use causeway_wire::control::{FromController, FromProxy, Hello, SignRequest, SignResponse};
+use causeway_wire::control::{FromController, FromProxy, Hello, Report, SignRequest, SignResponse};
 use causeway_wire::dial::PATIENCE;
 use subtle::ConstantTimeEq;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::Controller;
+use crate::{Cluster, Controller, kubernetes};
 
 pub async fn serve(
     controller: &Controller,
     mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
 ) -> anyhow::Result<Infallible> {
     let Hello { node, token } = timeout(PATIENCE, channel.receive()).await??;
-    if let Err(error) = authenticate(controller, &node, &token) {
+    if let Err(error) = authenticate(controller, &node, &token).await {
         let rejected = Some(format!("the token does not prove that this proxy runs on node {node}"));
         channel.send(&FromController { rejected, ..FromController::default() }).await?;
         return Err(error.context(format!("refused a proxy that claims to be on node {node}")));
     }
     tracing::info!(%node, "proxy connected");
 
-    let mut updates = controller.hub.follow();
-    loop {
-        tokio::select! {
-            update = updates.next() => channel.send_encoded(update.encoded.clone()).await?,
-            message = channel.receive::<FromProxy>() => {
-                let Some(request) = message.with_context(|| format!("node {node}"))?.sign else { continue };
-                let chain = sign(controller, &node, &request).map_err(|error| format!("{error:#}"));
-                if let Err(reason) = &chain {
-                    tracing::warn!(%node, identity = %request.identity, "refused to sign: {reason}");
-                }
-                let signed = Some(SignResponse { identity: request.identity, chain });
-                channel.send(&FromController { signed, ..FromController::default() }).await?;
-            }
-        }
+    let (reports, latest) = watch::channel(None);
+    tokio::select! {
+        ended = converse(controller, &node, channel, reports) => ended,
+        never = kubernetes::reflect(controller, &node, latest) => match never {},
     }
 }
 
-fn authenticate(controller: &Controller, node: &NodeName, token: &str) -> anyhow::Result<()> {
-    let path = controller.config.node_tokens.join(node.as_str());
+async fn converse(
+    controller: &Controller,
+    node: &NodeName,
+    mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
+    reports: watch::Sender<Option<Report>>,
+) -> anyhow::Result<Infallible> {
+    let mut updates = controller.hub.follow();
+    loop {
+        let message = tokio::select! {
+            update = updates.next() => {
+                channel.send_encoded(update.encoded.clone()).await?;
+                continue;
+            }
+            message = channel.receive::<FromProxy>() => message.with_context(|| format!("node {node}"))?,
+        };
+        if message.report.is_some() {
+            reports.send_replace(message.report);
+        }
+        let Some(request) = message.sign else { continue };
+        let chain = sign(controller, node, &request).map_err(|error| format!("{error:#}"));
+        if let Err(reason) = &chain {
+            tracing::warn!(%node, identity = %request.identity, "refused to sign: {reason}");
+        }
+        let signed = Some(SignResponse { identity: request.identity, chain });
+        channel.send(&FromController { signed, ..FromController::default() }).await?;
+    }
+}
+
+async fn authenticate(controller: &Controller, node: &NodeName, token: &str) -> anyhow::Result<()> {
+    let node_tokens = match &controller.cluster {
+        Cluster::Kubernetes(api) => return timeout(PATIENCE, api.review(node, token)).await?,
+        Cluster::Folder { node_tokens } => node_tokens,
+    };
+    let path = node_tokens.join(node.as_str());
     let expected = std::fs::read_to_string(&path).with_context(|| path.display().to_string())?;
     let expected = causeway_wire::control::token(&expected);
     ensure!(

@@ -5,20 +5,30 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use causeway_model::{ClusterName, Delta, Inventory, Name, Namespace, Peer, Settings};
+use causeway_model::{
+    CLUSTERSET_IPS, ClusterName, Delta, Inventory, Name, Namespace, POD_ALIASES, Peer, Settings,
+};
 use ipnet::IpNet;
 
-use crate::objects::{Key, Kind, Node, Object};
+use crate::Ranges;
+use crate::objects::{self, Key, Kind, Node, Object};
 use crate::translate::{self, Scope};
 
 pub struct Store {
     cluster: ClusterName,
     peers: Vec<Peer>,
-    pod_ranges: Vec<IpNet>,
-    ranges: Vec<IpNet>,
+    configured: Ranges,
+    /// Set when the source is the API server.
+    own_namespace: Option<Namespace>,
     nodes: BTreeMap<Name, Node>,
+    /// What each ServiceCIDR and NodeNetworkConfig says.
+    declared: BTreeMap<Key, Vec<IpNet>>,
     namespaces: BTreeMap<Namespace, Translated>,
     changed: BTreeSet<Namespace>,
+    /// A node or a range has changed, which concerns every namespace.
+    all_changed: bool,
+    ranges: Ranges,
+    node_output: Inventory,
     settings: Option<Arc<Settings>>,
 }
 
@@ -26,8 +36,8 @@ pub struct Store {
 struct Translated {
     input: Scope,
     output: Inventory,
-    /// Addresses that must be captured though no range covers them.
-    strays: Vec<IpAddr>,
+    /// What must be captured though no known range covers it.
+    strays: Ranges,
     warnings: Vec<String>,
 }
 
@@ -35,45 +45,102 @@ impl Store {
     pub fn new(
         cluster: ClusterName,
         peers: Vec<Peer>,
-        pod_ranges: Vec<IpNet>,
-        service_ranges: &[IpNet],
+        configured: Ranges,
+        own_namespace: Option<Namespace>,
     ) -> Self {
-        let (nodes, namespaces, changed) = Default::default();
-        let ranges = [&pod_ranges, service_ranges].concat();
-        Self { cluster, peers, pod_ranges, ranges, nodes, namespaces, changed, settings: None }
-    }
-
-    pub fn put(&mut self, object: Object) {
-        let Key { kind, namespace, name } = object.key();
-        let changed = match object {
-            Object::Node(node) => put(&mut self.nodes, name, node),
-            Object::Namespace(new) => self.scope(&namespace).namespace.replace(new.clone()) != Some(new),
-            Object::Pod(pod) => put(&mut self.scope(&namespace).pods, name, pod),
-            Object::Service(service) => put(&mut self.scope(&namespace).services, name, service),
-            Object::EndpointSlice(slice) => put(&mut self.scope(&namespace).slices, name, slice),
-        };
-        if changed {
-            self.touch(kind, namespace);
+        let (nodes, declared, namespaces, changed, ranges, node_output) = Default::default();
+        Self {
+            cluster,
+            peers,
+            configured,
+            own_namespace,
+            nodes,
+            declared,
+            namespaces,
+            changed,
+            all_changed: true,
+            ranges,
+            node_output,
+            settings: None,
         }
     }
 
-    pub fn remove(&mut self, Key { kind, namespace, name }: &Key) {
+    pub fn scopes(&self) -> impl Iterator<Item = (&Namespace, &Scope)> {
+        self.namespaces.iter().map(|(name, entry)| (name, &entry.input))
+    }
+
+    pub fn pod(&self, namespace: &Namespace, name: &Name) -> Option<&objects::Pod> {
+        self.namespaces.get(namespace)?.input.pods.get(name)
+    }
+
+    pub fn node(&self, name: &Name) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn put(&mut self, object: Object) {
+        let key = object.key();
+        let (namespace, name) = (&key.namespace, key.name.clone());
+        let changed = match object {
+            Object::Node(node) => put(&mut self.nodes, name, node),
+            Object::ServiceCidr(range) => put(&mut self.declared, key.clone(), range.spec.cidrs),
+            Object::NodeNetworkConfig(config) => {
+                let subnets = config
+                    .status
+                    .network_containers
+                    .iter()
+                    .filter_map(|container| container.subnet_address_space);
+                put(&mut self.declared, key.clone(), subnets.collect())
+            }
+            Object::Namespace(new) => {
+                let new = self.protected(new);
+                self.scope(namespace).namespace.replace(new.clone()) != Some(new)
+            }
+            Object::Pod(pod) => put(&mut self.scope(namespace).pods, name, pod),
+            Object::Service(service) => put(&mut self.scope(namespace).services, name, service),
+            Object::EndpointSlice(slice) => put(&mut self.scope(namespace).slices, name, slice),
+            Object::ServiceExport(export) => put(&mut self.scope(namespace).exports, name, export),
+            Object::ServiceImport(import) => put(&mut self.scope(namespace).imports, name, import),
+        };
+        if changed {
+            self.touch(&key);
+        }
+    }
+
+    pub fn remove(&mut self, key @ Key { kind, namespace, name }: &Key) {
         match kind {
             Kind::Node => drop(self.nodes.remove(name)),
+            Kind::ServiceCidr | Kind::NodeNetworkConfig => drop(self.declared.remove(key)),
             Kind::Namespace => self.scope(namespace).namespace = None,
             Kind::Pod => drop(self.scope(namespace).pods.remove(name)),
             Kind::Service => drop(self.scope(namespace).services.remove(name)),
             Kind::EndpointSlice => drop(self.scope(namespace).slices.remove(name)),
+            Kind::ServiceExport => drop(self.scope(namespace).exports.remove(name)),
+            Kind::ServiceImport => drop(self.scope(namespace).imports.remove(name)),
         }
-        self.touch(*kind, namespace.clone());
+        self.touch(key);
     }
 
     /// What has changed in the model since the last call.
     pub fn delta(&mut self) -> Delta {
         let mut delta = Delta::default();
+        if std::mem::take(&mut self.all_changed) {
+            self.changed.extend(self.namespaces.keys().cloned());
+            self.ranges = self.known_ranges();
+            let nodes =
+                self.nodes.values().map(translate::node).map(|node| (node.name.clone(), Arc::new(node)));
+            let output = Inventory { nodes: nodes.collect(), ..Inventory::default() };
+            self.node_output.diff(&output, &mut delta);
+            self.node_output = output;
+        }
         for namespace in std::mem::take(&mut self.changed) {
             let Some(entry) = self.namespaces.get_mut(&namespace) else { continue };
-            let (output, warnings) = translate::namespace(&self.cluster, &self.nodes, &entry.input);
+            // Kinds are watched apart, so a pod can be heard of before the Namespace that enrols it.
+            let early = self.own_namespace.is_some() && entry.input.namespace.is_none();
+            let (output, warnings) = if early {
+                Default::default()
+            } else {
+                translate::namespace(&self.cluster, &self.nodes, &entry.input)
+            };
             for warning in warnings.iter().filter(|warning| !entry.warnings.contains(warning)) {
                 tracing::warn!(%namespace, "{warning}");
             }
@@ -92,42 +159,91 @@ impl Store {
         delta
     }
 
+    fn known_ranges(&self) -> Ranges {
+        let declared = |kind| {
+            self.declared.iter().filter(move |(key, _)| key.kind == kind).flat_map(|(_, ranges)| ranges)
+        };
+        let of_nodes = self.nodes.values().flat_map(|node| &node.spec.pod_cidrs);
+        let either = |configured: &Vec<_>, learned| {
+            IpNet::aggregate(if configured.is_empty() { learned } else { configured })
+        };
+        Ranges {
+            pods: either(
+                &self.configured.pods,
+                &declared(Kind::NodeNetworkConfig).chain(of_nodes).copied().collect(),
+            ),
+            services: either(&self.configured.services, &declared(Kind::ServiceCidr).copied().collect()),
+        }
+    }
+
     fn current_settings(&self) -> Settings {
-        let strays = self.namespaces.values().flat_map(|entry| &entry.strays).map(|ip| IpNet::from(*ip));
-        let enrolled = self.namespaces.iter().filter(|(_, entry)| entry.input.is_enrolled());
+        let all = || self.namespaces.values().map(|entry| &entry.strays).chain([&self.ranges]);
+        let pod_ranges = IpNet::aggregate(&all().flat_map(|ranges| &ranges.pods).copied().collect());
+        let others = all()
+            .flat_map(|ranges| &ranges.services)
+            .copied()
+            .chain([CLUSTERSET_IPS.into(), POD_ALIASES.into()]);
+        let enrolled = self.scopes().filter(|(_, scope)| scope.is_enrolled());
         Settings {
             peers: self.peers.clone(),
-            captured: IpNet::aggregate(&self.ranges.iter().copied().chain(strays).collect()),
-            pod_ranges: self.pod_ranges.clone(),
+            captured: IpNet::aggregate(&others.chain(pod_ranges.iter().copied()).collect()),
+            pod_ranges,
             enrolled_namespaces: enrolled.map(|(name, _)| name.clone()).collect(),
         }
+    }
+
+    /// The mesh needs these to start, so they cannot need the mesh.
+    fn protected(&self, mut namespace: objects::Namespace) -> objects::Namespace {
+        let name = namespace.metadata.name.clone();
+        let protected =
+            self.own_namespace.as_ref().is_some_and(|own| *own == name || name.as_str() == "kube-system");
+        if protected
+            && namespace.metadata.labels.remove(translate::ENABLED).is_some_and(|value| value == "true")
+        {
+            tracing::warn!(
+                "namespace {name} is not enrolled, despite its label: the mesh itself depends on it"
+            );
+        }
+        namespace
     }
 
     fn scope(&mut self, namespace: &Namespace) -> &mut Scope {
         &mut self.namespaces.entry(namespace.clone()).or_default().input
     }
 
-    fn touch(&mut self, kind: Kind, namespace: Namespace) {
-        match kind {
-            Kind::Node => self.changed.extend(self.namespaces.keys().cloned()),
-            _ => drop(self.changed.insert(namespace)),
+    fn touch(&mut self, key: &Key) {
+        match key.kind {
+            Kind::Node | Kind::ServiceCidr | Kind::NodeNetworkConfig => self.all_changed = true,
+            _ => drop(self.changed.insert(key.namespace.clone())),
         }
     }
 }
 
 /// Returns whether anything changed.
-fn put<T: PartialEq>(table: &mut BTreeMap<Name, T>, name: Name, new: T) -> bool {
-    let changed = table.get(&name) != Some(&new);
-    table.insert(name, new);
+fn put<K: Ord, T: PartialEq>(table: &mut BTreeMap<K, T>, key: K, new: T) -> bool {
+    let changed = table.get(&key) != Some(&new);
+    table.insert(key, new);
     changed
 }
 
-fn strays(inventory: &Inventory, ranges: &[IpNet]) -> Vec<IpAddr> {
-    let pods =
-        inventory.workloads.values().filter(|workload| workload.enrolled).flat_map(|workload| &workload.ips);
+fn strays(inventory: &Inventory, known: &Ranges) -> Ranges {
+    let uncovered = |ip: &&IpAddr| !known.pods.iter().chain(&known.services).any(|range| range.contains(*ip));
+    let around = |ip: IpAddr, prefix| IpNet::new(ip, prefix).map_or(ip.into(), |net| net.trunc());
+    let pods = inventory.workloads.values().flat_map(|workload| {
+        workload.ips.iter().filter(uncovered).filter_map(|ip| {
+            // Away from the nodes' own network, a pod's neighbours are pods. Capturing them ahead of time
+            // leaves no moment in which a new one is called in plaintext.
+            let in_overlay = ip.is_ipv4()
+                && workload.pod.node.address.is_some_and(|node| !around(*ip, 16).contains(&node));
+            if in_overlay { Some(around(*ip, 24)) } else { workload.enrolled.then(|| IpNet::from(*ip)) }
+        })
+    });
     let services =
         inventory.services.values().flat_map(|service| service.cluster_ips.iter().chain(&service.shared_ips));
-    pods.chain(services).filter(|ip| !ranges.iter().any(|range| range.contains(*ip))).copied().collect()
+    Ranges {
+        pods: IpNet::aggregate(&pods.collect()),
+        services: services.filter(uncovered).map(|ip| IpNet::from(*ip)).collect(),
+    }
 }
 
 #[cfg(test)]

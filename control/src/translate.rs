@@ -5,15 +5,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use causeway_model::{
-    Audience, Backend, ClusterName, Endpoint, Identity, Inventory, Name, Node, Pod, PodUid, PortMapping,
-    Readiness, Service, ServiceName, Slice, SliceKey, Workload,
+    Audience, Backend, ClusterName, Endpoint, Identity, Inventory, Name, Node, NodeInfo, Pod, PodUid,
+    PortMapping, Readiness, Service, ServiceName, Slice, SliceKey, Topology, Workload,
 };
 
+use crate::mcs;
 use crate::objects::{self, Conditions, MaybeIp, Metadata, NodeAddress, Protocol};
 
-const ENABLED: &str = "causeway.mesh/enabled";
+pub const ENABLED: &str = "causeway.mesh/enabled";
 const GLOBAL: &str = "causeway.mesh/global";
 const SERVICE_NAME: &str = "kubernetes.io/service-name";
+const ZONE: &str = "topology.kubernetes.io/zone";
 const OS: &str = "kubernetes.io/os";
 
 #[derive(Debug, Default, PartialEq)]
@@ -22,6 +24,8 @@ pub struct Scope {
     pub pods: BTreeMap<Name, objects::Pod>,
     pub services: BTreeMap<Name, objects::Service>,
     pub slices: BTreeMap<Name, objects::EndpointSlice>,
+    pub exports: BTreeMap<Name, objects::Export>,
+    pub imports: BTreeMap<Name, objects::Import>,
 }
 
 impl Scope {
@@ -48,38 +52,77 @@ pub fn namespace(
     let mut inventory = Inventory::default();
 
     let mut audiences = HashMap::new();
-    for object in scope.services.values() {
-        let (service, audience) = service(object, &mut warnings);
-        if !service.cluster_ips.is_empty() {
-            audiences.insert(object.metadata.name.as_str(), (object, service.name.clone(), audience));
-            inventory.services.insert(service.name.clone(), Arc::new(service));
+    for (name, object) in &scope.services {
+        let service = service(object, &mut warnings);
+        let export = scope.exports.get(name).filter(|_| mcs::check(scope, name).is_ok());
+        let audience = match service.global || export.is_some() {
+            true => audience(
+                std::iter::once(&object.metadata).chain(export.map(|export| &export.metadata)),
+                &mut warnings,
+            ),
+            false => Audience::Nobody,
+        };
+        if let Some(export) = export {
+            let export = mcs::export(cluster, &service, object, export, audience.clone());
+            inventory.exports.insert(export.key.clone(), Arc::new(export));
+        }
+        let (service, headless) = (Arc::new(service.clone()), service.cluster_ips.is_empty());
+        if !headless {
+            inventory.services.insert(service.name.clone(), service.clone());
+        }
+        // Callers reach a headless Service's pods by their own addresses, so only an export needs its slices.
+        if !headless || export.is_some() {
+            audiences.insert(name.as_str(), (object, service, audience));
         }
     }
     for object in scope.slices.values() {
-        let Some((service, name, audience)) =
+        let Some((source, service, audience)) =
             object.metadata.label(SERVICE_NAME).and_then(|name| audiences.get(name))
         else {
             continue;
         };
-        let key =
-            SliceKey { service: name.clone(), cluster: cluster.clone(), name: object.metadata.name.clone() };
-        let endpoints = object.endpoints.iter().filter_map(|endpoint| {
-            Some(Endpoint {
-                backend: pods.backend(endpoint, &object.metadata)?,
-                readiness: readiness(&endpoint.conditions),
-            })
-        });
+        let key = SliceKey {
+            service: service.name.clone(),
+            cluster: cluster.clone(),
+            name: object.metadata.name.clone(),
+        };
+        let endpoints = object
+            .endpoints
+            .iter()
+            .filter_map(|each| Some(endpoint(each, pods.backend(each, &object.metadata)?, service)));
         let slice = Slice {
             key: key.clone(),
-            ports: ports(service, object),
+            ports: ports(source, object),
             endpoints: endpoints.collect(),
             audience: audience.clone(),
+            global: service.global,
         };
         inventory.slices.insert(key, Arc::new(slice));
     }
+    inventory.imports = scope
+        .imports
+        .values()
+        .filter_map(mcs::import)
+        .map(|import| (import.name.clone(), Arc::new(import)))
+        .collect();
     inventory.workloads =
         workloads.iter().map(|workload| (workload.pod.uid.clone(), workload.clone())).collect();
     (inventory, warnings)
+}
+
+pub fn node(node: &objects::Node) -> NodeInfo {
+    NodeInfo {
+        name: node.metadata.name.clone().into(),
+        zone: node.metadata.label(ZONE).map(str::to_owned),
+        addresses: internal_ips(node).collect(),
+    }
+}
+
+fn internal_ips(node: &objects::Node) -> impl Iterator<Item = IpAddr> {
+    node.status.addresses.iter().filter_map(|address| match address {
+        NodeAddress::InternalIP { address } => Some(*address),
+        NodeAddress::Other => None,
+    })
 }
 
 fn misspelt<N: std::fmt::Display>(metadata: &Metadata<N>, label: &str) -> Option<String> {
@@ -102,11 +145,6 @@ fn workload(
     }
     let node_name = spec.node_name.clone()?;
     let node = nodes.get(&node_name);
-    let addresses =
-        node.into_iter().flat_map(|node| &node.status.addresses).filter_map(|address| match address {
-            NodeAddress::InternalIP { address } => Some(*address),
-            NodeAddress::Other => None,
-        });
     let account = spec.service_account_name.clone().or_else(|| spec.service_account.clone());
     let on_windows = node.is_some_and(|node| node.metadata.label(OS) == Some("windows"));
     Some(Workload {
@@ -119,7 +157,10 @@ fn workload(
                 namespace: metadata.namespace.clone(),
                 account: account.unwrap_or_else(Name::default_account),
             },
-            node: Node { name: node_name.into(), address: addresses.min_by_key(IpAddr::is_ipv6) },
+            node: Node {
+                name: node_name.into(),
+                address: node.and_then(|node| internal_ips(node).min_by_key(IpAddr::is_ipv6)),
+            },
         },
         name: metadata.name.clone(),
         ips: distinct(status.pod_ips.iter().map(|entry| entry.ip).chain([status.pod_ip])),
@@ -128,7 +169,7 @@ fn workload(
     })
 }
 
-fn service(object: &objects::Service, warnings: &mut Vec<String>) -> (Service, Audience) {
+fn service(object: &objects::Service, warnings: &mut Vec<String>) -> Service {
     let objects::Service { metadata, spec, status } = object;
     let cluster_ips = distinct(spec.cluster_ips.iter().copied().chain([spec.cluster_ip]));
     // In Proxy mode the load balancer must see the traffic, and kube-proxy leaves it alone too.
@@ -143,28 +184,9 @@ fn service(object: &objects::Service, warnings: &mut Vec<String>) -> (Service, A
     if global && cluster_ips.is_empty() {
         warnings.push(format!("Service {} is not global: label {GLOBAL} needs a ClusterIP", metadata.name));
     }
-    let audience = match metadata.annotations.export_to.as_deref().map(str::trim) {
-        _ if !global => Audience::Nobody,
-        None | Some("*") => Audience::AllPeers,
-        Some(list) => list
-            .split(',')
-            .map(str::trim)
-            .filter(|name| !name.is_empty())
-            .map(str::parse)
-            .collect::<Result<_, _>>()
-            .map_or_else(
-                |error| {
-                    warnings.push(format!(
-                        "Service {} is exported to no cluster: in causeway.mesh/export-to, {error}",
-                        metadata.name
-                    ));
-                    Audience::Nobody
-                },
-                Audience::Only,
-            ),
-    };
-    let service = Service {
+    Service {
         name: ServiceName { namespace: metadata.namespace.clone(), name: metadata.name.clone() },
+        global: global && !cluster_ips.is_empty(),
         cluster_ips,
         shared_ips: distinct(spec.external_ips.iter().copied().chain(balancers)),
         ports: spec
@@ -173,9 +195,49 @@ fn service(object: &objects::Service, warnings: &mut Vec<String>) -> (Service, A
             .filter(|port| port.protocol == Protocol::Tcp)
             .map(|port| port.port.get())
             .collect(),
-        global,
+        balancing: spec.routing.balancing(),
+    }
+}
+
+/// Where both a Service and its ServiceExport list clusters, only those on both lists may call.
+fn audience<'a>(objects: impl Iterator<Item = &'a Metadata>, warnings: &mut Vec<String>) -> Audience {
+    let lists = objects.filter_map(|metadata| {
+        let list = metadata.annotations.export_to.as_deref().filter(|list| list.trim() != "*")?;
+        let clusters = list
+            .split(',')
+            .map(str::trim)
+            .filter(|name| !name.is_empty())
+            .map(str::parse)
+            .collect::<Result<BTreeSet<_>, _>>();
+        Some(clusters.unwrap_or_else(|error| {
+            warnings.push(format!(
+                "Service {} is exported to no cluster: in causeway.mesh/export-to, {error}",
+                metadata.name
+            ));
+            BTreeSet::new()
+        }))
+    });
+    lists.reduce(|one, other| &one & &other).map_or(Audience::AllPeers, Audience::Only)
+}
+
+fn endpoint(object: &objects::Endpoint, backend: Backend, service: &Service) -> Endpoint {
+    let topology = Topology {
+        node: object.node_name.clone().filter(|_| service.balancing.node_local),
+        for_nodes: object.hints.for_nodes.iter().map(|hint| hint.name.clone()).collect(),
+        for_zones: object.hints.for_zones.iter().map(|hint| hint.name.clone()).collect(),
     };
-    (service, audience)
+    // As in the cluster's own DNS, a pod with no hostname goes by its address.
+    let by_address = || object.addresses.first()?.to_string().replace('.', "-").parse().ok();
+    Endpoint {
+        backend,
+        readiness: readiness(&object.conditions),
+        hostname: service
+            .cluster_ips
+            .is_empty()
+            .then(|| object.hostname.clone().or_else(by_address))
+            .flatten(),
+        topology: (topology != Topology::default()).then(|| Box::new(topology)),
+    }
 }
 
 /// A slice gives the real port, named or not, under the name of the Service's port.

@@ -1,6 +1,6 @@
 //! Whether a destination node lets a call through to one of its pods.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use crate::{ClusterName, Identity, Mesh, NodeName, PodUid, ServiceName};
 
@@ -19,6 +19,8 @@ pub struct Call {
     pub to: PodUid,
     pub port: u16,
     pub service: Option<ServiceName>,
+    /// The calling pod's address, which the kubelet reports only once all its containers have started.
+    pub source: Option<Ipv4Addr>,
 }
 
 /// Proof that a call was admitted. Dialling a pod takes one.
@@ -77,7 +79,8 @@ impl Mesh {
         if workload.pod.node.name != caller.node || workload.pod.identity != caller.identity {
             return Err(Refusal::Denied);
         }
-        workload.ips.iter().copied().find(IpAddr::is_ipv4).ok_or(Refusal::Unavailable)
+        let claimed = || call.source.map(IpAddr::V4).filter(|ip| self.is_vacant(*ip));
+        workload.ips.iter().copied().find(IpAddr::is_ipv4).or_else(claimed).ok_or(Refusal::Unavailable)
     }
 
     fn remote_source(&self, caller: &Party, call: &Call) -> Result<IpAddr, Refusal> {
@@ -94,18 +97,23 @@ impl Mesh {
 mod tests {
     use super::*;
     use crate::fixtures::*;
-    use crate::{Audience, Peer, REMOTE_CALLERS, Readiness, Slice};
+    use crate::{Audience, Peer, REMOTE_CALLERS, Readiness, Slice, Workload};
 
     fn admit(
         audience: Audience,
         change: impl FnOnce(&mut Party, &mut Identity, &mut Call),
     ) -> Result<String, Refusal> {
         let mut mesh = mesh(vec![Slice { audience, ..slice("home", &[("cart", Readiness::Ready)]) }]);
-        put_workloads(&mut mesh, [workload("cart", "10.244.1.2", true), workload("web", "10.244.1.3", true)]);
+        let starting = Workload { ips: Vec::new(), ..workload("new", "10.244.1.4", true) };
+        put_workloads(
+            &mut mesh,
+            [workload("cart", "10.244.1.2", true), workload("web", "10.244.1.3", true), starting],
+        );
         let (web, cart) = (pod("web"), pod("cart"));
         let mut caller =
             Party { cluster: "home".parse().unwrap(), node: web.node.name, identity: web.identity };
-        let mut call = Call { from: web.uid, to: cart.uid, port: 8080, service: Some(service().name) };
+        let mut call =
+            Call { from: web.uid, to: cart.uid, port: 8080, service: Some(service().name), source: None };
         let mut callee = cart.identity;
         change(&mut caller, &mut callee, &mut call);
         mesh.admit(&cart.node.name, &caller, &callee, &call).map(|permit| permit.source().to_string())
@@ -133,6 +141,22 @@ mod tests {
             admit(Audience::Nobody, |_, _, call| call.to = pod("gone").uid),
             Err(Refusal::Unavailable)
         );
+    }
+
+    #[test]
+    fn a_starting_pod_may_claim_only_a_vacant_pod_address() {
+        let claim = |name: &str, ip: &str| {
+            admit(Audience::Nobody, |caller, _, call| {
+                (caller.identity, call.from, call.source) =
+                    (pod(name).identity, pod(name).uid, ip.parse().ok())
+            })
+            .ok()
+        };
+        assert_eq!(claim("new", "10.244.1.4").as_deref(), Some("10.244.1.4"));
+        assert_eq!(claim("web", "10.244.1.4").as_deref(), Some("10.244.1.3"));
+        for taken in ["10.244.1.3", "10.244.9.9", "127.0.0.1", "169.254.91.59"] {
+            assert_eq!(claim("new", taken), None, "{taken}");
+        }
     }
 
     #[test]

@@ -26,12 +26,17 @@ pub fn service() -> Service {
         shared_ips: vec!["20.0.0.1".parse().unwrap()],
         ports: vec![80],
         global: true,
+        balancing: Balancing::default(),
     }
 }
 
 pub fn slice(cluster: &str, pods: &[(&str, Readiness)]) -> Slice {
-    let endpoint =
-        |&(name, readiness): &(&str, _)| Endpoint { backend: Backend::Enrolled(pod(name)), readiness };
+    let endpoint = |&(name, readiness): &(&str, _)| Endpoint {
+        backend: Backend::Enrolled(pod(name)),
+        readiness,
+        hostname: name.parse().ok(),
+        topology: None,
+    };
     Slice {
         key: SliceKey {
             service: service().name,
@@ -41,6 +46,7 @@ pub fn slice(cluster: &str, pods: &[(&str, Readiness)]) -> Slice {
         ports: vec![PortMapping { service: 80, target: 8080 }],
         endpoints: pods.iter().map(endpoint).collect(),
         audience: Audience::Nobody,
+        global: true,
     }
 }
 
@@ -53,12 +59,14 @@ pub fn snapshot(slices: Vec<Slice>) -> Delta {
     }));
     let mut delta = Delta { replaces: vec!["home".parse().unwrap()], settings, ..Delta::default() };
     delta.services.put.push(Arc::new(service()));
+    let (zone, addresses) = (Some("zone-1".into()), vec!["10.244.9.9".parse().unwrap()]);
+    delta.nodes.put.push(Arc::new(NodeInfo { name: "node".parse().unwrap(), zone, addresses }));
     delta.slices.put.extend(slices.into_iter().map(Arc::new));
     delta
 }
 
 pub fn mesh(slices: Vec<Slice>) -> Mesh {
-    let mut mesh = Mesh::new("home".parse().unwrap());
+    let mut mesh = Mesh::new("home".parse().unwrap(), "node".parse().unwrap());
     mesh.apply(&snapshot(slices));
     mesh
 }

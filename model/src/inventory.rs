@@ -7,32 +7,34 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterName, PodUid, Service, ServiceName, Settings, Slice, SliceKey, Workload};
+use crate::{
+    ClusterName, Export, ExportKey, Import, NodeInfo, NodeName, PodUid, Service, ServiceName, Settings,
+    Slice, SliceKey, Workload,
+};
 
 pub trait Resource: PartialEq {
     type Key: Clone + Ord + Hash + Serialize + DeserializeOwned + std::fmt::Debug;
     fn key(&self) -> &Self::Key;
 }
 
-impl Resource for Workload {
-    type Key = PodUid;
-    fn key(&self) -> &PodUid {
-        &self.pod.uid
-    }
+macro_rules! resources {
+    ($($type:ty => $key:ty, $($field:ident).+;)*) => {$(
+        impl Resource for $type {
+            type Key = $key;
+            fn key(&self) -> &$key {
+                &self.$($field).+
+            }
+        }
+    )*};
 }
 
-impl Resource for Service {
-    type Key = ServiceName;
-    fn key(&self) -> &ServiceName {
-        &self.name
-    }
-}
-
-impl Resource for Slice {
-    type Key = SliceKey;
-    fn key(&self) -> &SliceKey {
-        &self.key
-    }
+resources! {
+    NodeInfo => NodeName, name;
+    Workload => PodUid, pod.uid;
+    Service => ServiceName, name;
+    Slice => SliceKey, key;
+    Export => ExportKey, key;
+    Import => ServiceName, name;
 }
 
 /// Applied in this order: `replaces`, removals, then everything put.
@@ -46,6 +48,9 @@ pub struct Delta {
     pub workloads: Changes<Workload>,
     pub services: Changes<Service>,
     pub slices: Changes<Slice>,
+    pub nodes: Changes<NodeInfo>,
+    pub exports: Changes<Export>,
+    pub imports: Changes<Import>,
 }
 
 impl Delta {
@@ -69,6 +74,11 @@ impl<R: Resource> Default for Changes<R> {
 type Table<R> = BTreeMap<<R as Resource>::Key, Arc<R>>;
 
 impl<R: Resource> Changes<R> {
+    /// Every key that is removed or put.
+    pub fn keys(&self) -> impl Iterator<Item = &R::Key> {
+        self.remove.iter().chain(self.put.iter().map(|value| value.key()))
+    }
+
     fn record(&mut self, old: &Table<R>, new: &Table<R>) {
         self.remove.extend(old.keys().filter(|key| !new.contains_key(key)).cloned());
         self.put.extend(new.values().filter(|value| old.get(value.key()) != Some(value)).cloned());
@@ -88,6 +98,9 @@ pub struct Inventory {
     pub workloads: Table<Workload>,
     pub services: Table<Service>,
     pub slices: Table<Slice>,
+    pub nodes: Table<NodeInfo>,
+    pub exports: Table<Export>,
+    pub imports: Table<Import>,
 }
 
 impl Inventory {
@@ -96,6 +109,9 @@ impl Inventory {
         delta.workloads.record(&self.workloads, &new.workloads);
         delta.services.record(&self.services, &new.services);
         delta.slices.record(&self.slices, &new.slices);
+        delta.nodes.record(&self.nodes, &new.nodes);
+        delta.exports.record(&self.exports, &new.exports);
+        delta.imports.record(&self.imports, &new.imports);
     }
 
     /// For the inventory of a single cluster, so a snapshot replaces all of it.
@@ -106,5 +122,8 @@ impl Inventory {
         delta.workloads.apply_to(&mut self.workloads);
         delta.services.apply_to(&mut self.services);
         delta.slices.apply_to(&mut self.slices);
+        delta.nodes.apply_to(&mut self.nodes);
+        delta.exports.apply_to(&mut self.exports);
+        delta.imports.apply_to(&mut self.imports);
     }
 }

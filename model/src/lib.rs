@@ -4,6 +4,8 @@
 #![deny(clippy::unwrap_used, clippy::panic)]
 
 mod admission;
+mod affinity;
+mod clusterset;
 pub mod credit;
 mod inventory;
 mod mesh;
@@ -17,6 +19,8 @@ pub mod upkeep;
 mod fixtures;
 
 pub use admission::{Call, Party, Permit, Refusal};
+pub use affinity::Affinities;
+pub use clusterset::*;
 pub use inventory::{Changes, Delta, Inventory, Resource};
 pub use mesh::{Destination, Mesh};
 pub use names::*;

@@ -2,35 +2,50 @@
 //! while the next one is built from a delta, at a cost that follows the delta and not the mesh.
 
 use std::collections::BTreeSet;
+use std::hash::Hash;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use rpds::HashTrieMapSync as Map;
 
-use crate::route::{Routes, Target};
+use crate::clusterset::{self, Member};
+use crate::route::{Routes, Site, Target};
 use crate::{
-    Backend, ClusterName, Delta, PodUid, Route, Service, ServiceName, Settings, Slice, SliceKey, Workload,
+    Changes, ClusterName, Delta, Import, NodeInfo, NodeName, PodUid, Resource, Route, Service, ServiceName,
+    Settings, Slice, SliceKey, Workload,
 };
 
 #[derive(Debug, Clone)]
 pub struct Mesh {
     cluster: ClusterName,
+    node: NodeName,
     settings: Arc<Settings>,
-    workloads: Map<PodUid, Arc<Workload>>,
-    services: Map<ServiceName, Arc<Service>>,
+    nodes: Indexed<NodeInfo>,
+    workloads: Indexed<Workload>,
+    services: Indexed<Service>,
+    imports: Indexed<Import>,
     slices: Map<ServiceName, Vec<Arc<Slice>>>,
     routes: Map<ServiceName, Routes>,
-    // Lists, because a new pod can be given an address before the old one is reported gone, and Services
-    // can share a load balancer.
-    workloads_by_ip: Map<IpAddr, Vec<Arc<Workload>>>,
-    services_by_ip: Map<IpAddr, Vec<Arc<Service>>>,
+    /// The pods behind each imported headless Service.
+    members: Map<ServiceName, Vec<Arc<Member>>>,
+    aliases: Map<IpAddr, Arc<Member>>,
+}
+
+/// Resources by key and by address. An address has a list, because a new pod can be given one before the old
+/// pod is reported gone, and Services can share a load balancer.
+#[derive(Debug, Clone)]
+struct Indexed<R: Resource> {
+    by_key: Map<R::Key, Arc<R>>,
+    by_ip: Map<IpAddr, Vec<Arc<R>>>,
+    addresses: fn(&R) -> Vec<IpAddr>,
 }
 
 /// What a captured address stands for.
 #[derive(Debug)]
 pub enum Destination<'a> {
     Service(&'a Route),
-    Pod(Target<'a>),
+    /// A pod in another cluster comes with the Service that exports it.
+    Pod(Target<'a>, Option<&'a ServiceName>),
     /// Known not to be the mesh's business.
     Outside,
     /// A known Service with no such port.
@@ -40,16 +55,20 @@ pub enum Destination<'a> {
 }
 
 impl Mesh {
-    pub fn new(cluster: ClusterName) -> Self {
+    /// The mesh as seen from one node.
+    pub fn new(cluster: ClusterName, node: NodeName) -> Self {
         Self {
             cluster,
+            node,
             settings: Arc::default(),
-            workloads: Map::default(),
-            services: Map::default(),
+            nodes: Indexed::new(|node| node.addresses.clone()),
+            workloads: Indexed::new(|workload| workload.ips.clone()),
+            services: Indexed::new(|service| [&service.cluster_ips[..], &service.shared_ips].concat()),
+            imports: Indexed::new(|import| import.ip.into_iter().map(IpAddr::V4).collect()),
             slices: Map::default(),
             routes: Map::default(),
-            workloads_by_ip: Map::default(),
-            services_by_ip: Map::default(),
+            members: Map::default(),
+            aliases: Map::default(),
         }
     }
 
@@ -67,28 +86,51 @@ impl Mesh {
     }
 
     pub fn workload(&self, uid: &PodUid) -> Option<&Arc<Workload>> {
-        self.workloads.get(uid)
+        self.workloads.by_key.get(uid)
     }
 
     pub(crate) fn routes(&self, service: &ServiceName) -> Option<&Routes> {
         self.routes.get(service)
     }
 
+    pub(crate) fn import(&self, service: &ServiceName) -> Option<(&Import, &[Arc<Member>])> {
+        Some((self.imports.by_key.get(service)?, listed(&self.members, service)))
+    }
+
     pub fn resolve(&self, address: SocketAddr) -> Destination<'_> {
         let (ip, port) = (address.ip(), address.port());
-        let services = self.services_by_ip.get(&ip).map_or(&[][..], Vec::as_slice);
-        if let Some(route) = services.iter().find_map(|service| self.routes(&service.name)?.port(port)) {
+        let (services, imports) = (self.services.at(ip), self.imports.at(ip));
+        let by_service = services.iter().find_map(|service| {
+            self.routes(&service.name)?.ordinary(port, service.cluster_ips.contains(&ip))
+        });
+        if let Some(route) = by_service.or_else(|| self.routes(&imports.first()?.name)?.clusterset(port)) {
             return Destination::Service(route);
+        }
+        if let Some(member) = self.aliases.get(&ip) {
+            return Destination::Pod(member.target(port), Some(member.service()));
         }
         match self.workload_at(ip) {
             Some(workload) if workload.enrolled => {
-                Destination::Pod(Target::Pod { cluster: &self.cluster, pod: &workload.pod, port })
+                Destination::Pod(Target::Pod { cluster: &self.cluster, pod: &workload.pod, port }, None)
             }
             Some(_) => Destination::Outside,
-            None if services.is_empty() => Destination::Unknown,
-            None if services.iter().any(|service| service.cluster_ips.contains(&ip)) => Destination::Closed,
+            None if !imports.is_empty()
+                || services.iter().any(|service| service.cluster_ips.contains(&ip)) =>
+            {
+                Destination::Closed
+            }
+            None if services.is_empty() && self.nodes.at(ip).is_empty() => Destination::Unknown,
             None => Destination::Outside,
         }
+    }
+
+    /// Whether this is the cluster's DNS Service, or a node-local cache of it.
+    pub fn is_name_server(&self, address: SocketAddr) -> bool {
+        let is_cluster_dns = |service: &Arc<Service>| {
+            (service.name.namespace.as_str(), service.name.name.as_str()) == ("kube-system", "kube-dns")
+        };
+        let node_local = matches!(address.ip(), IpAddr::V4(ip) if ip.is_link_local());
+        address.port() == 53 && (node_local || self.services.at(address.ip()).iter().any(is_cluster_dns))
     }
 
     /// A hand-written endpoint may give a pod by its address alone. It is still tunnelled if it is enrolled,
@@ -99,121 +141,126 @@ impl Mesh {
             Some(workload) if workload.enrolled => {
                 Some(Target::Pod { cluster: &self.cluster, pod: &workload.pod, port: address.port() })
             }
-            None if self.settings.pod_ranges.iter().any(|range| range.contains(&address.ip())) => None,
+            None if self.is_vacant(address.ip()) => None,
             _ => Some(target),
         }
     }
 
+    /// Whether this is an address for pods that no known pod or node has.
+    pub(crate) fn is_vacant(&self, ip: IpAddr) -> bool {
+        self.settings.pod_ranges.iter().any(|range| range.contains(&ip))
+            && self.workloads.at(ip).is_empty()
+            && self.nodes.at(ip).is_empty()
+    }
+
     /// Of two pods that claim one address, an enrolled one wins: a wrong guess then fails, and never leaks.
     fn workload_at(&self, ip: IpAddr) -> Option<&Arc<Workload>> {
-        self.workloads_by_ip
-            .get(&ip)?
-            .iter()
-            .max_by_key(|workload| (workload.enrolled, !workload.terminating))
+        self.workloads.at(ip).iter().max_by_key(|workload| (workload.enrolled, !workload.terminating))
     }
 
     pub fn apply(&mut self, delta: &Delta) {
-        let mut stale = BTreeSet::new();
+        let (peers, zone) = (self.settings.peers.clone(), self.zone().cloned());
+        let mut stale: BTreeSet<_> = delta.services.keys().chain(delta.imports.keys()).cloned().collect();
         if delta.replaces.contains(&self.cluster) {
             let (settings, slices) = (self.settings.clone(), self.slices.clone());
-            *self = Self { settings, slices, ..Self::new(self.cluster.clone()) };
+            *self = Self { settings, slices, ..Self::new(self.cluster.clone(), self.node.clone()) };
         }
-        let mut peers_changed = false;
         if let Some(settings) = &delta.settings {
-            peers_changed = settings.peers != self.settings.peers;
             self.settings = settings.clone();
         }
-        if peers_changed {
-            stale.extend(self.services.keys().cloned());
+        self.nodes.apply(&delta.nodes);
+        self.workloads.apply(&delta.workloads);
+        self.services.apply(&delta.services);
+        self.imports.apply(&delta.imports);
+
+        let outlook_changed = peers != self.settings.peers || zone.as_ref() != self.zone();
+        if outlook_changed {
+            stale.extend(self.routes.keys().cloned());
         }
-        if peers_changed || !delta.replaces.is_empty() {
+        let mut gone: Vec<SliceKey> = delta.slices.keys().cloned().collect();
+        if outlook_changed || !delta.replaces.is_empty() {
             let held = self.slices.values().flatten().map(|slice| &slice.key);
-            let gone = held.filter(|key| delta.replaces.contains(&key.cluster) || !self.trusts(&key.cluster));
-            for key in gone.cloned().collect::<Vec<_>>() {
-                self.remove_slice(&key);
-                stale.insert(key.service);
-            }
+            gone.extend(
+                held.filter(|key| delta.replaces.contains(&key.cluster) || !self.trusts(&key.cluster))
+                    .cloned(),
+            );
         }
-
-        for uid in delta.workloads.remove.iter().chain(delta.workloads.put.iter().map(|new| &new.pod.uid)) {
-            self.remove_workload(uid);
+        for key in gone {
+            unlist(&mut self.slices, &key.service, |held| held.key == key);
+            stale.insert(key.service);
         }
-        for workload in &delta.workloads.put {
-            workload.ips.iter().for_each(|ip| list(&mut self.workloads_by_ip, ip, workload));
-            self.workloads.insert_mut(workload.pod.uid.clone(), workload.clone());
-        }
-
-        for name in delta.services.remove.iter().chain(delta.services.put.iter().map(|new| &new.name)) {
-            self.remove_service(name);
-            stale.insert(name.clone());
-        }
-        for service in &delta.services.put {
-            addresses(service).for_each(|ip| list(&mut self.services_by_ip, ip, service));
-            self.services.insert_mut(service.name.clone(), service.clone());
-        }
-
-        for key in delta.slices.remove.iter().chain(delta.slices.put.iter().map(|new| &new.key)) {
-            self.remove_slice(key);
-            stale.insert(key.service.clone());
-        }
-        for slice in &delta.slices.put {
-            list(&mut self.slices, &slice.key.service, slice);
-        }
-
-        stale.into_iter().for_each(|name| self.rebuild_routes(name));
+        delta.slices.put.iter().for_each(|slice| list(&mut self.slices, &slice.key.service, slice));
+        stale.into_iter().for_each(|name| self.rebuild(name));
     }
 
-    fn remove_workload(&mut self, uid: &PodUid) {
-        let Some(old) = self.workloads.get(uid).cloned() else { return };
-        self.workloads.remove_mut(uid);
-        old.ips.iter().for_each(|ip| unlist(&mut self.workloads_by_ip, ip, |held| held.pod.uid == *uid));
+    fn zone(&self) -> Option<&String> {
+        self.nodes.by_key.get(&self.node)?.zone.as_ref()
     }
 
-    fn remove_service(&mut self, name: &ServiceName) {
-        let Some(old) = self.services.get(name).cloned() else { return };
-        self.services.remove_mut(name);
-        addresses(&old).for_each(|ip| unlist(&mut self.services_by_ip, ip, |held| held.name == *name));
-    }
-
-    fn remove_slice(&mut self, key: &SliceKey) {
-        unlist(&mut self.slices, &key.service, |held| held.key == *key);
-    }
-
-    fn rebuild_routes(&mut self, name: ServiceName) {
-        let Some(service) = self.services.get(&name) else {
+    fn rebuild(&mut self, name: ServiceName) {
+        let (service, import) = (self.services.by_key.get(&name), self.imports.by_key.get(&name));
+        let slices = listed(&self.slices, &name);
+        if service.is_none() && import.is_none() && slices.is_empty() {
             self.routes.remove_mut(&name);
-            return;
-        };
-        let slices = self.slices.get(&name).map_or(&[][..], Vec::as_slice);
-        self.routes.insert_mut(name, Routes::build(service, slices, &self.cluster, &self.settings.peers));
-    }
-}
+        } else {
+            let site = Site {
+                cluster: &self.cluster,
+                node: &self.node,
+                zone: self.zone(),
+                peers: &self.settings.peers,
+            };
+            let routes = Routes::build(service.map(Arc::as_ref), import.map(Arc::as_ref), slices, &site);
+            self.routes.insert_mut(name.clone(), routes);
+        }
 
-impl Backend {
-    pub(crate) fn uid(&self) -> Option<&PodUid> {
-        match self {
-            Self::Enrolled(pod) => Some(&pod.uid),
-            Self::Address(_) => None,
+        for alias in listed(&self.members, &name).iter().filter_map(|member| member.alias) {
+            self.aliases.remove_mut(&alias);
+        }
+        self.members.remove_mut(&name);
+        for member in import.into_iter().flat_map(|import| clusterset::members(import, slices, &self.cluster))
+        {
+            let member = Arc::new(member.with_alias(&self.cluster, |ip| self.aliases.contains_key(ip)));
+            member.alias.into_iter().for_each(|alias| self.aliases.insert_mut(alias, member.clone()));
+            list(&mut self.members, &name, &member);
         }
     }
 }
 
-fn addresses(service: &Service) -> impl Iterator<Item = &IpAddr> {
-    service.cluster_ips.iter().chain(&service.shared_ips)
+impl<R: Resource> Indexed<R> {
+    fn new(addresses: fn(&R) -> Vec<IpAddr>) -> Self {
+        Self { by_key: Map::default(), by_ip: Map::default(), addresses }
+    }
+
+    fn at(&self, ip: IpAddr) -> &[Arc<R>] {
+        listed(&self.by_ip, &ip)
+    }
+
+    fn apply(&mut self, changes: &Changes<R>) {
+        for key in changes.keys() {
+            for ip in self.by_key.get(key).map(|old| (self.addresses)(old)).unwrap_or_default() {
+                unlist(&mut self.by_ip, &ip, |held| held.key() == key);
+            }
+            self.by_key.remove_mut(key);
+        }
+        for value in &changes.put {
+            (self.addresses)(value).iter().for_each(|ip| list(&mut self.by_ip, ip, value));
+            self.by_key.insert_mut(value.key().clone(), value.clone());
+        }
+    }
 }
 
-fn list<K: Clone + Eq + std::hash::Hash, V>(index: &mut Map<K, Vec<Arc<V>>>, key: &K, value: &Arc<V>) {
+fn listed<'a, K: Eq + Hash, V>(index: &'a Map<K, Vec<Arc<V>>>, key: &K) -> &'a [Arc<V>] {
+    index.get(key).map_or(&[], Vec::as_slice)
+}
+
+fn list<K: Clone + Eq + Hash, V>(index: &mut Map<K, Vec<Arc<V>>>, key: &K, value: &Arc<V>) {
     match index.get_mut(key) {
         Some(values) => values.push(value.clone()),
         None => index.insert_mut(key.clone(), vec![value.clone()]),
     }
 }
 
-fn unlist<K: Clone + Eq + std::hash::Hash, V>(
-    index: &mut Map<K, Vec<Arc<V>>>,
-    key: &K,
-    is_it: impl Fn(&V) -> bool,
-) {
+fn unlist<K: Clone + Eq + Hash, V>(index: &mut Map<K, Vec<Arc<V>>>, key: &K, is_it: impl Fn(&V) -> bool) {
     let Some(values) = index.get_mut(key) else { return };
     values.retain(|value| !is_it(value));
     if values.is_empty() {
@@ -229,7 +276,7 @@ mod tests {
 
     fn pod_at(mesh: &Mesh, address: &str) -> Option<String> {
         match mesh.resolve(address.parse().unwrap()) {
-            Destination::Pod(Target::Pod { pod, .. }) => Some(pod.uid.to_string()),
+            Destination::Pod(Target::Pod { pod, .. }, None) => Some(pod.uid.to_string()),
             _ => None,
         }
     }
@@ -244,6 +291,7 @@ mod tests {
         assert!(matches!(resolve("10.96.0.1:81"), Destination::Closed));
         assert!(matches!(resolve("20.0.0.1:81"), Destination::Outside));
         assert!(matches!(resolve("10.244.1.3:80"), Destination::Outside));
+        assert!(matches!(resolve("10.244.9.9:10250"), Destination::Outside));
         assert!(matches!(resolve("10.244.1.4:80"), Destination::Unknown));
         assert_eq!(pod_at(&mesh, "10.244.1.2:80").as_deref(), Some("in"));
     }

@@ -58,6 +58,14 @@ pub struct Node {
     pub address: Option<IpAddr>,
 }
 
+/// A node of this cluster.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NodeInfo {
+    pub name: NodeName,
+    pub zone: Option<String>,
+    pub addresses: Vec<IpAddr>,
+}
+
 /// All that a caller needs in order to reach a pod.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pod {
@@ -86,6 +94,16 @@ pub struct Service {
     pub ports: Vec<u16>,
     /// Whether callers may fail over to other clusters.
     pub global: bool,
+    pub balancing: Balancing,
+}
+
+/// What a Service says about choosing among its endpoints.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Balancing {
+    /// `sessionAffinity: ClientIP`, with its timeout.
+    pub affinity_seconds: Option<u32>,
+    /// `internalTrafficPolicy: Local`.
+    pub node_local: bool,
 }
 
 /// Some of the endpoints that one cluster has for one service.
@@ -95,6 +113,8 @@ pub struct Slice {
     pub ports: Vec<PortMapping>,
     pub endpoints: Vec<Endpoint>,
     pub audience: Audience,
+    /// Whether it also stands behind the Service's ordinary address in other clusters.
+    pub global: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -132,6 +152,20 @@ impl Audience {
 pub struct Endpoint {
     pub backend: Backend,
     pub readiness: Readiness,
+    /// Its name under a headless Service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hostname: Option<Name>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topology: Option<Box<Topology>>,
+}
+
+/// Given only for Services that route by it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Topology {
+    pub node: Option<NodeName>,
+    /// The EndpointSlice's hints, which is how Kubernetes expresses `trafficDistribution`.
+    pub for_nodes: Vec<NodeName>,
+    pub for_zones: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -150,6 +184,10 @@ pub enum Readiness {
 }
 
 impl Slice {
+    pub fn target_port(&self, service_port: u16) -> Option<u16> {
+        self.ports.iter().find(|mapping| mapping.service == service_port).map(|mapping| mapping.target)
+    }
+
     /// What `peer` may know of this slice: its enrolled pods, and nothing of who else may call them.
     pub fn exported_to(&self, peer: &ClusterName) -> Option<Arc<Slice>> {
         let enrolled =
@@ -160,6 +198,7 @@ impl Slice {
                 ports: self.ports.clone(),
                 endpoints: enrolled.cloned().collect(),
                 audience: Audience::Nobody,
+                global: self.global,
             })
         })
     }

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use crate::{
-    Audience, Backend, ClusterName, Peer, Pod, PodUid, Readiness, Service, ServiceName, Slice, spread,
+    Audience, Backend, Balancing, ClusterName, Endpoint, Import, NodeName, Peer, Pod, PodUid, Readiness,
+    Service, ServiceName, Slice, Topology, spread,
 };
 
 /// How many of a tier's endpoints one caller uses. It bounds that caller's tunnels, and its retries.
@@ -23,10 +24,21 @@ pub enum Target<'a> {
     Plain(SocketAddr),
 }
 
+/// Where the callers are.
+pub(crate) struct Site<'a> {
+    pub cluster: &'a ClusterName,
+    pub node: &'a NodeName,
+    pub zone: Option<&'a String>,
+    pub peers: &'a [Peer],
+}
+
 /// All that is worked out ahead for one service.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Routes {
-    ports: Vec<Route>,
+    ordinary: Vec<Route>,
+    /// Where they differ: `internalTrafficPolicy` does not apply to external and load balancer addresses.
+    external: Vec<Route>,
+    clusterset: Vec<Route>,
     exported: HashMap<PodUid, Vec<Arc<Slice>>>,
 }
 
@@ -34,7 +46,8 @@ pub(crate) struct Routes {
 #[derive(Debug, Clone)]
 pub struct Route {
     pub service: ServiceName,
-    port: u16,
+    pub(crate) port: u16,
+    pub(crate) affinity_seconds: Option<u32>,
     pub tiers: Vec<Tier>,
 }
 
@@ -42,48 +55,81 @@ pub struct Route {
 #[derive(Debug, Clone)]
 pub struct Tier {
     pub remote: bool,
+    ready: bool,
+    /// By rank.
     members: Vec<Member>,
 }
 
 #[derive(Debug, Clone)]
 struct Member {
+    rank: u64,
     slice: Arc<Slice>,
     index: usize,
     port: u16,
 }
 
-impl Routes {
-    pub(crate) fn build(
-        service: &Service,
-        slices: &[Arc<Slice>],
-        home: &ClusterName,
-        peers: &[Peer],
-    ) -> Self {
-        let peers = peers.iter().map(|peer| &peer.name).filter(|_| service.global);
-        let clusters: Vec<_> = std::iter::once(home).chain(peers).collect();
-        let route = |&port: &u16| {
-            let tiers = [Readiness::Ready, Readiness::Draining].into_iter().flat_map(|readiness| {
-                clusters.iter().filter_map(move |&cluster| {
-                    let slices = slices.iter().filter(|slice| slice.key.cluster == *cluster);
-                    Tier::build(slices, port, readiness, cluster != home)
-                })
-            });
-            Route { service: service.name.clone(), port, tiers: tiers.collect() }
-        };
-
-        let mut exported = HashMap::<_, Vec<_>>::new();
-        for slice in
-            slices.iter().filter(|slice| slice.key.cluster == *home && slice.audience != Audience::Nobody)
-        {
-            for uid in slice.endpoints.iter().filter_map(|endpoint| endpoint.backend.uid()) {
-                exported.entry(uid.clone()).or_default().push(slice.clone());
-            }
+impl<'a> Target<'a> {
+    pub(crate) fn new(cluster: &'a ClusterName, backend: &'a Backend, port: u16) -> Self {
+        match backend {
+            Backend::Enrolled(pod) => Self::Pod { cluster, pod, port },
+            Backend::Address(ip) => Self::Plain(SocketAddr::new(*ip, port)),
         }
-        Self { ports: service.ports.iter().map(route).collect(), exported }
     }
 
-    pub(crate) fn port(&self, port: u16) -> Option<&Route> {
-        self.ports.iter().find(|route| route.port == port)
+    /// Ranking by hash keeps neighbours together as pods come and go, and finds an endpoint that is listed
+    /// twice while it moves between slices.
+    pub(crate) fn rank(&self) -> u64 {
+        match self {
+            Self::Pod { cluster, pod, .. } => spread((cluster, &pod.uid)),
+            Self::Plain(address) => spread(address),
+        }
+    }
+}
+
+impl Routes {
+    pub(crate) fn build(
+        service: Option<&Service>,
+        import: Option<&Import>,
+        slices: &[Arc<Slice>],
+        site: &Site<'_>,
+    ) -> Self {
+        let mut routes = Self::default();
+        let is_local = |slice: &Slice| slice.key.cluster == *site.cluster;
+        if let Some(Service { name, ports, global, balancing, .. }) = service {
+            let usable: Vec<_> =
+                slices.iter().filter(|slice| is_local(slice) || (*global && slice.global)).collect();
+            let build = |balancing| {
+                ports.iter().map(|port| Route::build(name, *port, balancing, &usable, site)).collect()
+            };
+            routes.ordinary = build(*balancing);
+            if balancing.node_local {
+                routes.external = build(Balancing { node_local: false, ..*balancing });
+            }
+        }
+        if let Some(import) = import.filter(|import| import.ip.is_some()) {
+            let usable: Vec<_> =
+                slices.iter().filter(|slice| import.clusters.contains(&slice.key.cluster)).collect();
+            let ports = import.ports.iter().filter(|port| port.protocol == "TCP");
+            routes.clusterset = ports
+                .map(|port| Route::build(&import.name, port.port, import.balancing, &usable, site))
+                .collect();
+        }
+        for slice in slices.iter().filter(|slice| is_local(slice) && slice.audience != Audience::Nobody) {
+            for endpoint in &slice.endpoints {
+                if let Backend::Enrolled(pod) = &endpoint.backend {
+                    routes.exported.entry(pod.uid.clone()).or_default().push(slice.clone());
+                }
+            }
+        }
+        routes
+    }
+
+    pub(crate) fn ordinary(&self, port: u16, by_cluster_ip: bool) -> Option<&Route> {
+        self.external.iter().filter(|_| !by_cluster_ip).chain(&self.ordinary).find(|route| route.port == port)
+    }
+
+    pub(crate) fn clusterset(&self, port: u16) -> Option<&Route> {
+        self.clusterset.iter().find(|route| route.port == port)
     }
 
     pub(crate) fn exports(&self, pod: &PodUid, port: u16, to: &ClusterName) -> bool {
@@ -95,6 +141,42 @@ impl Routes {
 }
 
 impl Route {
+    fn build(
+        service: &ServiceName,
+        port: u16,
+        balancing: Balancing,
+        slices: &[&Arc<Slice>],
+        site: &Site<'_>,
+    ) -> Self {
+        let mut tiers = Vec::new();
+        for readiness in [Readiness::Ready, Readiness::Draining] {
+            let ready = readiness == Readiness::Ready;
+            let mut local = members(slices, site.cluster, port, readiness);
+            let mut add = |remote, members: Vec<Member>| {
+                tiers.extend((!members.is_empty()).then_some(Tier { remote, ready, members }))
+            };
+            if balancing.node_local {
+                local.retain(|member| {
+                    member.topology().is_some_and(|topology| topology.node.as_ref() == Some(site.node))
+                });
+                add(false, local);
+                continue;
+            }
+            if ready {
+                add(false, take_hinted(&mut local, |hints| &hints.for_nodes, Some(site.node)));
+                add(false, take_hinted(&mut local, |hints| &hints.for_zones, site.zone));
+            }
+            add(false, local);
+            for peer in site.peers {
+                let mut remote = members(slices, &peer.name, port, readiness);
+                // Another cluster's address would mean some unrelated host here.
+                remote.retain(|member| matches!(member.endpoint().backend, Backend::Enrolled(_)));
+                add(true, remote);
+            }
+        }
+        Self { service: service.clone(), port, affinity_seconds: balancing.affinity_seconds, tiers }
+    }
+
     /// The endpoints whose tunnels this caller keeps warm, so that failing over costs no handshake.
     pub fn standbys(&self, caller: u64) -> impl Iterator<Item = Target<'_>> {
         self.tiers
@@ -104,38 +186,51 @@ impl Route {
             .flat_map(move |tier| tier.picks(caller, 0))
             .take(2)
     }
+
+    /// The endpoint of this rank, if it is ready or nothing is.
+    pub(crate) fn find(&self, rank: u64) -> Option<Target<'_>> {
+        let mut tiers = self.tiers.iter().take_while(|tier| tier.ready == self.tiers[0].ready);
+        tiers.find_map(|tier| {
+            Some(tier.members[tier.members.binary_search_by_key(&rank, |member| member.rank).ok()?].target())
+        })
+    }
+}
+
+fn members(slices: &[&Arc<Slice>], cluster: &ClusterName, port: u16, readiness: Readiness) -> Vec<Member> {
+    let mut members = Vec::new();
+    for slice in slices.iter().filter(|slice| slice.key.cluster == *cluster) {
+        let Some(port) = slice.target_port(port) else { continue };
+        for (index, endpoint) in
+            slice.endpoints.iter().enumerate().filter(|(_, endpoint)| endpoint.readiness == readiness)
+        {
+            members.push(Member {
+                rank: Target::new(cluster, &endpoint.backend, port).rank(),
+                slice: Arc::clone(slice),
+                index,
+                port,
+            });
+        }
+    }
+    members.sort_unstable_by_key(|member| member.rank);
+    members.dedup_by_key(|member| member.rank);
+    members
+}
+
+/// As in kube-proxy, hints count only if every endpoint has them.
+fn take_hinted<T: PartialEq>(
+    members: &mut Vec<Member>,
+    hints: fn(&Topology) -> &Vec<T>,
+    here: Option<&T>,
+) -> Vec<Member> {
+    let all_hinted =
+        members.iter().all(|member| member.topology().is_some_and(|topology| !hints(topology).is_empty()));
+    let Some(here) = here.filter(|_| all_hinted) else { return Vec::new() };
+    members
+        .extract_if(.., |member| member.topology().is_some_and(|topology| hints(topology).contains(here)))
+        .collect()
 }
 
 impl Tier {
-    fn build<'a>(
-        slices: impl Iterator<Item = &'a Arc<Slice>>,
-        port: u16,
-        readiness: Readiness,
-        remote: bool,
-    ) -> Option<Self> {
-        let mut members = Vec::new();
-        for slice in slices {
-            let Some(mapping) = slice.ports.iter().find(|mapping| mapping.service == port) else { continue };
-            for (index, endpoint) in slice.endpoints.iter().enumerate() {
-                let rank = match &endpoint.backend {
-                    Backend::Enrolled(pod) => spread(&pod.uid),
-                    // Another cluster's address would mean some unrelated host here.
-                    Backend::Address(_) if remote => continue,
-                    Backend::Address(ip) => spread((ip, mapping.target)),
-                };
-                if endpoint.readiness == readiness {
-                    members.push((rank, Member { slice: slice.clone(), index, port: mapping.target }));
-                }
-            }
-        }
-        // Ranking by hash keeps neighbours together as pods come and go, and finds an endpoint that is
-        // listed twice while it moves between slices.
-        members.sort_unstable_by_key(|(rank, _)| *rank);
-        members.dedup_by_key(|(rank, _)| *rank);
-        (!members.is_empty())
-            .then(|| Self { remote, members: members.into_iter().map(|(_, member)| member).collect() })
-    }
-
     /// The subset that belongs to `caller`, a well-spread number, rotated by `turn`.
     pub fn picks(&self, caller: u64, turn: usize) -> impl Iterator<Item = Target<'_>> {
         let count = self.members.len();
@@ -146,11 +241,16 @@ impl Tier {
 }
 
 impl Member {
+    fn endpoint(&self) -> &Endpoint {
+        &self.slice.endpoints[self.index]
+    }
+
+    fn topology(&self) -> Option<&Topology> {
+        self.endpoint().topology.as_deref()
+    }
+
     fn target(&self) -> Target<'_> {
-        match &self.slice.endpoints[self.index].backend {
-            Backend::Enrolled(pod) => Target::Pod { cluster: &self.slice.key.cluster, pod, port: self.port },
-            Backend::Address(ip) => Target::Plain(SocketAddr::new(*ip, self.port)),
-        }
+        Target::new(&self.slice.key.cluster, &self.endpoint().backend, self.port)
     }
 }
 
@@ -161,7 +261,7 @@ mod tests {
     use super::*;
     use crate::Readiness::{Draining, Ready, Unready};
     use crate::fixtures::*;
-    use crate::{Delta, Endpoint, Mesh};
+    use crate::{Delta, Destination, Mesh};
 
     fn large(pods: std::ops::Range<usize>) -> Mesh {
         let names: Vec<_> = pods.map(|n| format!("p{n}")).collect();
@@ -195,11 +295,49 @@ mod tests {
 
     #[test]
     fn a_peer_cannot_make_callers_dial_in_plaintext() {
-        let mut remote = slice("east", &[]);
-        remote
-            .endpoints
-            .push(Endpoint { backend: Backend::Address("10.0.0.9".parse().unwrap()), readiness: Ready });
+        let mut remote = slice("east", &[("e", Ready)]);
+        remote.endpoints[0].backend = Backend::Address("10.0.0.9".parse().unwrap());
         assert!(tiers(&mesh(vec![remote])).is_empty());
+    }
+
+    /// Each is a pod, its node, and the node and zone that it is hinted for.
+    fn placed(pods: &[(&str, &str, Option<&str>, Option<&str>)]) -> Slice {
+        let mut slice = slice("home", &pods.iter().map(|pod| (pod.0, Ready)).collect::<Vec<_>>());
+        for (endpoint, (_, node, for_node, for_zone)) in slice.endpoints.iter_mut().zip(pods) {
+            let for_nodes = for_node.iter().map(|node| node.parse().unwrap()).collect();
+            let for_zones = for_zone.iter().map(|zone| zone.to_string()).collect();
+            endpoint.topology = Some(Box::new(Topology { node: node.parse().ok(), for_nodes, for_zones }));
+        }
+        slice
+    }
+
+    #[test]
+    fn hints_prefer_the_node_and_then_the_zone_unless_some_are_missing() {
+        let (near, far) = (("b", "n2", Some("n2"), Some("zone-1")), ("c", "n3", Some("n3"), Some("zone-2")));
+        assert_eq!(
+            tiers(&mesh(vec![placed(&[("a", "node", Some("node"), Some("zone-1")), near, far])])),
+            [["a"], ["b"], ["c"]]
+        );
+        assert_eq!(tiers(&mesh(vec![placed(&[("a", "node", None, None), near, far])])).len(), 1);
+    }
+
+    #[test]
+    fn a_node_local_service_never_leaves_the_node_by_its_cluster_ip() {
+        let local = placed(&[("here", "node", None, None), ("there", "n2", None, None)]);
+        let (mut mesh, mut delta) = (mesh(vec![local, slice("east", &[("e", Ready)])]), Delta::default());
+        delta.services.put.push(Arc::new(Service {
+            balancing: Balancing { node_local: true, affinity_seconds: None },
+            ..service()
+        }));
+        mesh.apply(&delta);
+        assert_eq!(tiers(&mesh), [["here"]]);
+        let Destination::Service(external) = mesh.resolve("20.0.0.1:80".parse().unwrap()) else { panic!() };
+        assert_eq!(external.tiers[0].picks(0, 0).count(), 2);
+    }
+
+    #[test]
+    fn an_export_alone_does_not_stand_behind_the_ordinary_address() {
+        assert!(tiers(&mesh(vec![Slice { global: false, ..slice("east", &[("e", Ready)]) }])).is_empty());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use causeway_ca::tls::{self, Expect};
 use causeway_model::{Delta, Mesh, PodUid, Settings, Workload};
 use causeway_wire::channel::{Channel, LARGE};
-use causeway_wire::control::{self, FromController, FromProxy, Hello, NODE_ALPN};
+use causeway_wire::control::{self, FromController, FromProxy, Hello, NODE_ALPN, Report};
 use causeway_wire::dial::{PATIENCE, Redial};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -26,10 +26,10 @@ pub struct Local {
     pub connected: bool,
 }
 
-pub async fn follow(node: &'static Node, local: watch::Sender<Local>) {
+pub async fn follow(node: &'static Node, local: watch::Sender<Local>, mut report: watch::Receiver<Report>) {
     let (mut credentials, mut redial) = (Credentials::new(node), Redial::default());
     loop {
-        let ended = session(node, &local, &mut credentials).await;
+        let ended = session(node, &local, &mut report, &mut credentials).await;
         local.send_if_modified(|local| std::mem::take(&mut local.connected));
         redial.after(format!("the controller at {}", node.config.controller), ended).await;
     }
@@ -38,6 +38,7 @@ pub async fn follow(node: &'static Node, local: watch::Sender<Local>) {
 async fn session(
     node: &Node,
     local: &watch::Sender<Local>,
+    report: &mut watch::Receiver<Report>,
     credentials: &mut Credentials,
 ) -> anyhow::Result<Infallible> {
     let config = &node.config;
@@ -53,6 +54,7 @@ async fn session(
     let mut channel = Channel::new(stream, LARGE);
     channel.send(&Hello { node: config.node.clone(), token: control::token(&token).into() }).await?;
     credentials.reconnected(SystemTime::now());
+    report.mark_changed();
 
     loop {
         // Woken now and then regardless, since the wall clock can jump.
@@ -69,10 +71,14 @@ async fn session(
                 }
                 signed.into_iter().for_each(|response| credentials.complete(response, SystemTime::now()));
             }
+            Ok(()) = report.changed() => {
+                let report = Some(report.borrow_and_update().clone());
+                channel.send(&FromProxy { report, sign: None }).await?;
+            }
             () = sleep(until_due.unwrap_or(Duration::MAX).min(Duration::from_secs(60))) => {}
         }
         for request in credentials.requests(SystemTime::now())? {
-            channel.send(&FromProxy { sign: Some(request) }).await?;
+            channel.send(&FromProxy { sign: Some(request), report: None }).await?;
         }
     }
 }
@@ -92,9 +98,7 @@ fn apply(node: &Node, local: &watch::Sender<Local>, delta: &Delta) -> bool {
         }
         let mut changed = snapshot || delta.settings.is_some();
         local.settings = delta.settings.clone().or(local.settings.take());
-        for uid in
-            delta.workloads.remove.iter().chain(delta.workloads.put.iter().map(|workload| &workload.pod.uid))
-        {
+        for uid in delta.workloads.keys() {
             changed |= local.workloads.remove(uid).is_some();
         }
         for workload in

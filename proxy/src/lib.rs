@@ -8,6 +8,8 @@
 mod buffer;
 mod controller;
 mod credentials;
+mod dns;
+mod host;
 mod inbound;
 mod node;
 mod outbound;
@@ -24,11 +26,13 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use causeway_ca::Roots;
-use causeway_cni::StateDir;
+use causeway_cni::{Installer, StateDir};
 use causeway_model::{ClusterName, NodeName};
 use causeway_wire::dial::ControlAddress;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::sync::{mpsc, watch};
+
+pub use host::clean;
 
 /// The log target of one line for each connection, at each end.
 pub const ACCESS_LOG: &str = "access";
@@ -42,6 +46,10 @@ pub struct Config {
     /// Read afresh for each session, since Kubernetes rotates it.
     pub token_file: PathBuf,
     pub state_dir: StateDir,
+    /// Without one, putting the plugin on the node is someone else's job.
+    pub installer: Option<Installer>,
+    /// Created once new pods will be captured. Only this container can see it, unlike a port on the node.
+    pub ready_file: Option<PathBuf>,
     pub workers: NonZeroUsize,
     /// In bytes, for data that applications have not read yet.
     pub buffer_budget: usize,
@@ -62,8 +70,10 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
 
     let (local_sender, local) = watch::channel(controller::Local::default());
     let (request_sender, requests) = mpsc::channel(64);
-    tokio::spawn(controller::follow(node, local_sender));
+    let (report_sender, report) = watch::channel(Default::default());
+    let host = host::keep(node, request_sender.clone())?;
+    tokio::spawn(controller::follow(node, local_sender, report));
     tokio::spawn(plugin::serve(plugin_socket, request_sender));
     tracing::info!(node = %node.config.node, "proxy started");
-    pods::manage(node, local, requests).await
+    pods::manage(node, local, host, requests, report_sender).await
 }

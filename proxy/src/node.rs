@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use causeway_ca::{Roots, Svid};
 use causeway_cni::Capture;
-use causeway_model::{Identity, Mesh, PodUid};
+use causeway_model::{Affinities, Identity, Mesh, PodUid};
 use causeway_wire::sni::Digest;
 use tokio::sync::Semaphore;
 
@@ -38,6 +38,7 @@ pub struct LocalPod {
     pub uid: PodUid,
     pub ip: Ipv4Addr,
     pub capture: Capture,
+    pub affinities: Mutex<Affinities>,
 }
 
 impl Node {
@@ -45,7 +46,7 @@ impl Node {
     pub fn start(config: Config, roots: Roots) -> io::Result<&'static Self> {
         let (workers, launch) = Workers::new(config.workers);
         let node = Box::leak(Box::new(Self {
-            mesh: ArcSwap::from_pointee(Mesh::new(config.cluster.clone())),
+            mesh: ArcSwap::from_pointee(Mesh::new(config.cluster.clone(), config.node.clone())),
             pods: ArcSwap::default(),
             svids: ArcSwap::default(),
             budget: Budget::new(config.buffer_budget),

@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use causeway_cni::{Attachment, Capture, ContainerId, Enrolment, Netns, Ranges, Reply};
 use causeway_model::{PodUid, REMOTE_CALLERS, Workload, spread};
+use causeway_wire::control::Report;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use crate::controller::Local;
+use crate::host::Condition;
 use crate::node::{LocalPod, Node};
 use crate::outbound;
 use crate::plugin::Request;
@@ -45,7 +47,9 @@ struct Serving {
 pub async fn manage(
     node: &'static Node,
     mut local: watch::Receiver<Local>,
+    mut host: watch::Receiver<Condition>,
     mut requests: mpsc::Receiver<Request>,
+    report: watch::Sender<Report>,
 ) -> anyhow::Result<()> {
     let mut pods = Pods { node, sandboxes: HashMap::new(), enrolment: None };
     node.config.state_dir.container_ids()?.iter().for_each(|container| pods.reload(container));
@@ -53,6 +57,12 @@ pub async fn manage(
     loop {
         let current = local.borrow_and_update().clone();
         pods.reconcile(&current).await;
+        let latest = pods.report(&current, &host.borrow_and_update());
+        if let Some(file) = node.config.ready_file.as_ref().filter(|_| latest.ready != report.borrow().ready)
+        {
+            if latest.ready { std::fs::write(file, "") } else { std::fs::remove_file(file) }?;
+        }
+        report.send_if_modified(|sent| std::mem::replace(sent, latest.clone()) != latest);
         for (request, deadline) in std::mem::take(&mut waiting) {
             match pods.status(&request.container, &current) {
                 Reply::Unknown if current.connected && Instant::now() < deadline => {
@@ -67,6 +77,7 @@ pub async fn manage(
         let mut arrived = Vec::new();
         tokio::select! {
             changed = local.changed() => changed?,
+            changed = host.changed() => changed?,
             _ = requests.recv_many(&mut arrived, usize::MAX) => {}
             () = sleep_until(wake.unwrap_or_else(Instant::now)), if wake.is_some() => {}
         }
@@ -105,7 +116,7 @@ impl Pods {
 
     fn status(&self, container: &ContainerId, local: &Local) -> Reply {
         let Some(sandbox) = self.sandboxes.get(container) else {
-            return Reply::Failed("the proxy has no usable record of its network".into());
+            return Reply::Failed("the proxy cannot see that network namespace, or its record of it".into());
         };
         match (local.workloads.get(&sandbox.uid), &sandbox.failure) {
             (None, _) => Reply::Unknown,
@@ -113,6 +124,37 @@ impl Pods {
             (Some(_), Some((reason, _))) => Reply::Failed(reason.clone()),
             (Some(_), None) => Reply::Captured,
         }
+    }
+
+    fn report(&self, local: &Local, host: &Condition) -> Report {
+        let failures: HashMap<_, _> = self
+            .oldest_first()
+            .into_iter()
+            .map(|sandbox| (&sandbox.uid, sandbox.failure.as_ref().map(|(reason, _)| reason)))
+            .collect();
+        let state = |workload: &Workload| match failures.get(&workload.pod.uid) {
+            Some(failure) => Some(
+                failure
+                    .or(host.faults.get(&workload.pod.uid))
+                    .map_or(Ok(()), |reason| Err(reason.chars().take(300).collect())),
+            ),
+            None if workload.ips.is_empty() || workload.terminating => None,
+            None => Some(Err("the proxy has not found its network namespace".into())),
+        };
+        let enrolled = local.workloads.values().filter(|workload| workload.enrolled);
+        Report {
+            ready: local.settings.is_some() && host.chained,
+            pods: enrolled
+                .filter_map(|workload| Some((workload.pod.uid.clone(), state(workload)?)))
+                .collect(),
+        }
+    }
+
+    /// Of a pod's sandboxes, the last is the one that counts.
+    fn oldest_first(&self) -> Vec<&Sandbox> {
+        let mut sandboxes: Vec<_> = self.sandboxes.values().collect();
+        sandboxes.sort_by_key(|sandbox| sandbox.attachment.added);
+        sandboxes
     }
 
     async fn reconcile(&mut self, local: &Local) {
@@ -154,10 +196,9 @@ impl Pods {
             }
         }
 
-        let mut oldest_first: Vec<_> = self.sandboxes.values().collect();
-        oldest_first.sort_by_key(|sandbox| sandbox.attachment.added);
-        let serving = oldest_first
-            .iter()
+        let serving = self
+            .oldest_first()
+            .into_iter()
             .filter_map(|sandbox| Some((sandbox.uid.clone(), sandbox.serving.as_ref()?.pod.clone())));
         self.node.pods.store(Arc::new(serving.collect()));
     }
@@ -197,17 +238,19 @@ impl Sandbox {
 
     fn apply(&mut self, node: &'static Node, workload: &Workload, ranges: &Ranges) -> io::Result<()> {
         let netns = Netns::open(&self.attachment.netns)?;
-        if !workload.enrolled {
-            return Capture::release_pod(&netns, ranges.remote_callers).map(|()| self.serving = None);
-        }
         if let Some(serving) = &self.serving {
-            return serving.pod.capture.update(ranges);
+            serving.pod.capture.update(ranges)?;
+            self.serving.take_if(|_| !workload.enrolled);
+            return Ok(());
+        }
+        if !workload.enrolled {
+            return Capture::release_pod(&netns, ranges.remote_callers);
         }
         let Some(IpAddr::V4(ip)) = self.attachment.ips.iter().copied().find(IpAddr::is_ipv4) else {
             return Err(io::Error::other("it has no IPv4 address"));
         };
         let (capture, intake) = Capture::install(netns, ranges)?;
-        let pod = Arc::new(LocalPod { uid: self.uid.clone(), ip, capture });
+        let pod = Arc::new(LocalPod { uid: self.uid.clone(), ip, capture, affinities: Default::default() });
         let (keep, stop) = oneshot::channel();
         self.serving = Some(Serving { pod: pod.clone(), _intake: keep });
         // Pods of one identity share a worker, and so its tunnels.

@@ -169,3 +169,28 @@ fn running_pods_join_and_leave_with_their_connections_open() {
         Ok(())
     });
 }
+
+#[test]
+fn damaged_rules_leak_nothing_and_are_put_back() {
+    sandboxed(|| {
+        let mut lab = Lab::start(&plan(&[("uksouth", 2)]))?;
+        let home = &mut lab.clusters[HOME];
+        let (web, cart) = (home.add_pod(PodSpec::new("web", 0))?, home.add_pod(PodSpec::new("cart", 1))?);
+        serve_name(&cart, PORT);
+        let (tap, proxy) = (Tap::on(&web), &home.nodes[0].proxy);
+        for (round, damage) in
+            ["flush ruleset", "flush table inet causeway", "flush chain inet causeway capture"]
+                .iter()
+                .enumerate()
+        {
+            let mut open = connect(&web, (cart.ip, PORT))?;
+            web.nft(damage)?;
+            let _ = open.write_all(MARKER.as_bytes());
+            eventually("a call", || call_with(&web, (cart.ip, PORT), MARKER))?;
+            proxy.await_log("they have been put back", round + 1)?;
+        }
+        assert!(!tap.saw(MARKER.as_bytes(), &web));
+        assert_eq!(proxy.log().matches("put back").count(), 3, "the proxy's own changes are not damage");
+        Ok(())
+    });
+}

@@ -7,6 +7,7 @@ mod certificates;
 mod clients;
 mod controller;
 mod demo;
+mod dns;
 mod link;
 mod plugin;
 mod pressure;

@@ -10,7 +10,11 @@ use crate::support::*;
 
 fn plugin(verb: &str, container: &str, config: &str) -> (bool, Value) {
     let mut command = Command::new(BINARY);
-    command.arg0("/opt/cni/bin/causeway-cni").envs([("CNI_COMMAND", verb), ("CNI_CONTAINERID", container)]);
+    command.arg0("/opt/cni/bin/causeway-cni").envs([
+        ("CNI_COMMAND", verb),
+        ("CNI_CONTAINERID", container),
+        ("CNI_NETNS", "/none"),
+    ]);
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
     let _ = child.stdin.take().unwrap().write_all(config.as_bytes());
     let output = child.wait_with_output().unwrap();

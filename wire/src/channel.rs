@@ -19,7 +19,7 @@ const HEARTBEAT_MESSAGE: &[u8] = b"{}";
 /// The largest message that carries a model.
 pub const LARGE: usize = 256 << 20;
 /// The largest of any other message.
-pub const SMALL: usize = 64 << 10;
+pub const SMALL: usize = 256 << 10;
 
 /// A message ready to send, so that one encoding can serve many channels.
 #[derive(Debug, Clone)]

@@ -1,6 +1,7 @@
 //! What controllers say to proxies and to each other. Each message is a set of optional parts, so that a
 //! reader passes over a part it does not know.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use causeway_model::{Delta, Identity, NodeName, PodUid};
@@ -26,6 +27,16 @@ pub fn token(text: &str) -> &str {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct FromProxy {
     pub sign: Option<SignRequest>,
+    pub report: Option<Report>,
+}
+
+/// The whole state of a node, sent whenever it changes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// New pods will be captured as they start.
+    pub ready: bool,
+    /// Each enrolled pod that has a network, and why it is not captured if it is not.
+    pub pods: BTreeMap<PodUid, Result<(), String>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

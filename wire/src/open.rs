@@ -7,6 +7,7 @@ pub const ALPN: &[u8] = b"h2";
 
 const FROM: HeaderName = HeaderName::from_static("causeway-from");
 const SERVICE: HeaderName = HeaderName::from_static("causeway-service");
+const SOURCE: HeaderName = HeaderName::from_static("causeway-source");
 const TICKET: HeaderName = HeaderName::from_static("causeway-ticket");
 
 #[derive(Debug, Clone, PartialEq)]
@@ -24,6 +25,10 @@ impl Open {
             Self::Call(call) => {
                 let uri = Uri::try_from(format!("{}:{}", call.to, call.port))?;
                 let request = request.uri(uri).header(FROM, call.from.as_str());
+                let request = call
+                    .source
+                    .iter()
+                    .fold(request, |request, source| request.header(SOURCE, source.to_string()));
                 call.service
                     .iter()
                     .fold(request, |request, service| request.header(SERVICE, service.to_string()))
@@ -45,6 +50,7 @@ impl Open {
             from: header(FROM)?.parse().ok()?,
             to: authority.host().parse().ok()?,
             port: authority.port_u16()?,
+            source: header(SOURCE).and_then(|source| source.parse().ok()),
             service: header(SERVICE).map(str::parse).transpose().ok()?,
         }))
     }
@@ -77,9 +83,18 @@ mod tests {
 
     #[test]
     fn opens_and_answers_survive_the_round_trip() {
-        let call =
-            Call { from: "A-1".parse().unwrap(), to: "B_2.shop".parse().unwrap(), port: 8080, service: None };
-        let by_service = Call { service: Some("shop/cart".parse().unwrap()), ..call.clone() };
+        let call = Call {
+            from: "A-1".parse().unwrap(),
+            to: "B_2.shop".parse().unwrap(),
+            port: 8080,
+            service: None,
+            source: None,
+        };
+        let by_service = Call {
+            service: Some("shop/cart".parse().unwrap()),
+            source: "10.244.0.2".parse().ok(),
+            ..call.clone()
+        };
         for open in [Open::Call(call), Open::Call(by_service), Open::Resume(u32::MAX)] {
             assert_eq!(Open::from_request(&open.to_request().unwrap()), Some(open));
         }

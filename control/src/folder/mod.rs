@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use causeway_model::Delta;
 
 pub use self::manifest::parse;
 use self::watch::Watch;
@@ -28,7 +27,6 @@ pub struct Folder {
     files: BTreeMap<PathBuf, File>,
     /// Changed while the folder was last being read.
     touched: Vec<PathBuf>,
-    store: Store,
     stored: BTreeSet<Key>,
 }
 
@@ -53,7 +51,7 @@ impl From<Metadata> for Stamp {
 
 impl Folder {
     /// Any bad file is fatal here, since there is no good state to fall back on.
-    pub fn open(dir: &Path, store: Store) -> anyhow::Result<Self> {
+    pub fn open(dir: &Path) -> anyhow::Result<Self> {
         let context = || format!("cannot read the manifests in {}", dir.display());
         let dir = std::path::absolute(dir).with_context(context)?;
         let watch = Watch::new(&dir).with_context(context)?;
@@ -62,13 +60,7 @@ impl Folder {
             let objects = read(&path)?;
             files.insert(path, File { stamp: Some(stamp), objects });
         }
-        let mut folder = Self { dir, watch, files, touched: Vec::new(), store, stored: BTreeSet::new() };
-        folder.merge();
-        Ok(folder)
-    }
-
-    pub fn delta(&mut self) -> Delta {
-        self.store.delta()
+        Ok(Self { dir, watch, files, touched: Vec::new(), stored: BTreeSet::new() })
     }
 
     pub fn wait_for_change(&mut self) {
@@ -79,7 +71,7 @@ impl Folder {
                 self.files.entry(path).and_modify(|file| file.stamp = None);
             }
             match self.reload() {
-                Ok(true) => return self.merge(),
+                Ok(true) => return,
                 Ok(false) => {}
                 Err(error) => tracing::error!(
                     "cannot read {}: {error}; keeping the last good state",
@@ -131,7 +123,7 @@ impl Folder {
     }
 
     /// As with `kubectl apply`, the last definition of an object wins.
-    fn merge(&mut self) {
+    pub fn merge_into(&mut self, store: &mut Store) {
         let mut merged = BTreeMap::new();
         for (path, object) in
             self.files.iter().flat_map(|(path, file)| file.objects.iter().map(move |object| (path, object)))
@@ -147,8 +139,8 @@ impl Folder {
                 );
             }
         }
-        self.stored.iter().filter(|key| !merged.contains_key(key)).for_each(|key| self.store.remove(key));
-        merged.values().for_each(|(_, object)| self.store.put((*object).clone()));
+        self.stored.iter().filter(|key| !merged.contains_key(key)).for_each(|key| store.remove(key));
+        merged.values().for_each(|(_, object)| store.put((*object).clone()));
         self.stored = merged.into_keys().collect();
     }
 }

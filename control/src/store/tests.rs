@@ -49,12 +49,11 @@ fn load(store: &mut Store, text: &str) -> Delta {
 }
 
 fn store() -> Store {
-    Store::new(
-        "home".parse().unwrap(),
-        vec![],
-        vec!["10.244.0.0/16".parse().unwrap()],
-        &["10.96.0.0/16".parse().unwrap()],
-    )
+    let ranges = Ranges {
+        pods: vec!["10.244.0.0/16".parse().unwrap()],
+        services: vec!["10.96.0.0/16".parse().unwrap()],
+    };
+    Store::new("home".parse().unwrap(), vec![], ranges, None)
 }
 
 #[test]
@@ -95,7 +94,10 @@ fn endpoints_are_joined_to_their_pods() {
 fn addresses_outside_the_ranges_are_captured_too() {
     let captured =
         load(&mut store(), SHOP).settings.unwrap().captured.iter().map(IpNet::to_string).collect::<Vec<_>>();
-    assert_eq!(captured, ["10.9.0.1/32", "10.96.0.0/16", "10.244.0.0/16", "20.0.0.1/32"]);
+    assert_eq!(
+        captured,
+        ["10.9.0.0/24", "10.96.0.0/16", "10.244.0.0/16", "20.0.0.1/32", "241.0.0.0/8", "244.0.0.0/6"]
+    );
 }
 
 #[test]
@@ -134,5 +136,41 @@ fn a_mistake_in_export_to_exports_nothing() {
         Audience::Only(["east", "west"].map(|name| name.parse().unwrap()).into())
     );
     assert_eq!(audience(""), Audience::Only([].into()));
-    assert_eq!(audience("east;west"), Audience::Nobody);
+    assert_eq!(audience("east;west"), Audience::Only([].into()));
+}
+
+#[test]
+fn ranges_are_learned_from_the_cluster() {
+    let cluster = r#"
+{apiVersion: networking.k8s.io/v1, kind: ServiceCIDR, metadata: {name: kubernetes}, spec: {cidrs: [10.96.0.0/12]}}
+---
+{apiVersion: v1, kind: Node, metadata: {name: n2}, spec: {podCIDRs: [10.244.0.0/23]}}
+---
+apiVersion: acn.azure.com/v1alpha
+kind: NodeNetworkConfig
+metadata: {name: n3, namespace: kube-system}
+status: {networkContainers: [{subnetAddressSpace: 10.9.0.0/16}]}
+---
+{apiVersion: v1, kind: Pod, metadata: {name: flat, namespace: shop}, spec: {nodeName: n1}, status: {podIP: 10.1.0.77}}
+---"#;
+    let mut store = Store::new("home".parse().unwrap(), vec![], Ranges::default(), None);
+    let captured = load(&mut store, &format!("{cluster}{SHOP}"))
+        .settings
+        .unwrap()
+        .captured
+        .iter()
+        .map(IpNet::to_string)
+        .collect::<Vec<_>>();
+    // A pod in the nodes' own subnet has neighbours that are not pods.
+    assert_eq!(captured[..4], ["10.1.0.77/32", "10.9.0.0/16", "10.96.0.0/12", "10.244.0.0/23"]);
+}
+
+#[test]
+fn the_meshs_own_namespace_is_never_enrolled() {
+    let mut store = Store::new("home".parse().unwrap(), vec![], Ranges::default(), "shop".parse().ok());
+    let delta = load(&mut store, SHOP);
+    assert!(
+        delta.settings.unwrap().enrolled_namespaces.is_empty()
+            && !delta.workloads.put.iter().any(|workload| workload.enrolled)
+    );
 }

@@ -3,9 +3,12 @@
 use std::future::poll_fn;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::rc::Rc;
+use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
-use causeway_model::{Call, Destination, Mesh, Party, Pod, Refusal, Route, ServiceName, Target, spread};
+use causeway_model::{
+    Affinities, Call, Destination, Mesh, Party, Pod, Refusal, Route, ServiceName, Target, spread,
+};
 use causeway_wire::open::Open;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -82,7 +85,9 @@ async fn resolve(
     let mut dialler = Dialler { worker, mesh, pod, caller: &workload.pod, client };
     match mesh.resolve(to.into()) {
         Destination::Service(route) => dialler.pick(route).await.map(Some),
-        Destination::Pod(target) => dialler.reach(target, None).await.map(Some),
+        Destination::Pod(target, service) => dialler.reach(target, service).await.map(Some),
+        // A node's own DNS cache is no part of the mesh, but knows nothing of `clusterset.local`.
+        Destination::Unknown if mesh.is_name_server(to.into()) => dial_plain(pod, to).await.map(Some),
         Destination::Outside => Ok(None),
         Destination::Closed => Err(Failure::NoEndpoint),
         Destination::Unknown => Err(Failure::Unknown),
@@ -110,6 +115,14 @@ impl Dialler<'_> {
             .for_each(|key| pool.warm(self.worker, key));
 
         let mut failure = Failure::NoEndpoint;
+        if let Some(target) =
+            self.affinities(route).and_then(|affinities| affinities.recall(route, Instant::now().into()))
+        {
+            match self.try_endpoint(route, target).await {
+                outcome @ (Ok(_) | Err(Failure::MaybeDelivered)) => return outcome,
+                Err(first) => failure = first,
+            }
+        }
         for tier in &route.tiers {
             let mut turn = fastrand::usize(..usize::MAX / 2);
             if tier.remote {
@@ -119,19 +132,25 @@ impl Dialler<'_> {
                 turn += keys.position(|key| pool.is_warm(&key)).unwrap_or(0);
             }
             for target in tier.picks(subset, turn) {
-                let outcome = match self.mesh.secure(target) {
-                    Some(target) => self.reach(target, Some(&route.service)).await,
-                    None => Err(Failure::Unknown),
-                };
-                match outcome {
-                    Ok(upstream) => return Ok(upstream),
-                    Err(Failure::MaybeDelivered) => return Err(Failure::MaybeDelivered),
+                match self.try_endpoint(route, target).await {
+                    outcome @ (Ok(_) | Err(Failure::MaybeDelivered)) => return outcome,
                     Err(latest) if latest.may_pass() || !failure.may_pass() => failure = latest,
                     Err(_) => {}
                 }
             }
         }
         Err(failure)
+    }
+
+    async fn try_endpoint(&mut self, route: &Route, target: Target<'_>) -> Result<Upstream, Failure> {
+        if let Some(mut affinities) = self.affinities(route) {
+            affinities.remember(route, target, Instant::now().into());
+        }
+        self.reach(self.mesh.secure(target).ok_or(Failure::Unknown)?, Some(&route.service)).await
+    }
+
+    fn affinities(&self, route: &Route) -> Option<MutexGuard<'_, Affinities>> {
+        route.has_affinity().then(|| self.pod.affinities.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     async fn reach(
@@ -144,8 +163,13 @@ impl Dialler<'_> {
             Target::Plain(SocketAddr::V4(address)) => return dial_plain(self.pod, address).await,
             Target::Plain(SocketAddr::V6(_)) => return Err(Failure::NoEndpoint),
         };
-        let call =
-            Call { from: self.caller.uid.clone(), to: callee.uid.clone(), port, service: service.cloned() };
+        let call = Call {
+            from: self.caller.uid.clone(),
+            to: callee.uid.clone(),
+            port,
+            service: service.cloned(),
+            source: Some(self.pod.ip),
+        };
         if cluster == self.mesh.cluster() && callee.node.name == self.caller.node.name {
             let caller = Party {
                 cluster: cluster.clone(),

@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use causeway_cni::{Intake, Syn, receive_held};
+use causeway_cni::{Held, Intake, Syn, receive_held};
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::sync::oneshot;
@@ -22,6 +22,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use self::connect::{Failure, Upstream, connect, dial_plain};
+use crate::dns;
 use crate::node::LocalPod;
 use crate::readiness::Watched;
 use crate::relay::{self, App, Client, Relay, Stop};
@@ -35,7 +36,7 @@ const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// One pod's connections whose SYN is held, or was a moment ago.
 #[derive(Default)]
-struct Held {
+struct Waiting {
     /// To tell a retransmission from a new connection.
     syns: HashSet<(SocketAddrV4, u32)>,
     /// Upstreams that wait for their application's socket. Any from this pod to that address will do, which
@@ -47,7 +48,7 @@ pub async fn serve(worker: &'static Worker, pod: Arc<LocalPod>, intake: Intake, 
     let held = Rc::default();
     let result = tokio::select! {
         result = accept_connections(worker, &pod, intake.listener, &held) => result,
-        result = accept_syns(worker, &pod, intake.held, &held) => result,
+        result = accept_held(worker, &pod, intake.held, &held) => result,
         _ = stop => Ok(()),
     };
     if let Err(error) = result {
@@ -59,7 +60,7 @@ async fn accept_connections(
     worker: &'static Worker,
     pod: &Arc<LocalPod>,
     listener: Socket,
-    held: &RefCell<Held>,
+    held: &RefCell<Waiting>,
 ) -> io::Result<()> {
     let listener = Watched::new(listener, Interest::READABLE)?;
     loop {
@@ -73,6 +74,11 @@ async fn accept_connections(
         let to = socket.original_dst_v4().ok().and_then(|address| address.as_socket_ipv4());
         // A loopback address means that the pod dialled the listener itself.
         let Some(to) = to.filter(|to| !to.ip().is_loopback()) else { continue };
+        let socket = match to.port() == 53 && worker.node.mesh.load().is_name_server(to.into()) {
+            true => dns::interpose(worker.node, socket),
+            false => Ok(socket),
+        };
+        let Ok(socket) = socket else { continue };
         let Some(socket) = held.borrow_mut().claim(to, socket) else { continue };
         let (pod, index) = (pod.clone(), worker.place());
         let seat = worker.node.workers.seat(index);
@@ -84,15 +90,25 @@ async fn accept_connections(
     }
 }
 
-async fn accept_syns(
+async fn accept_held(
     worker: &'static Worker,
     pod: &Arc<LocalPod>,
-    syns: Socket,
-    held: &Rc<RefCell<Held>>,
+    packets: Socket,
+    held: &Rc<RefCell<Waiting>>,
 ) -> io::Result<()> {
-    let syns = Watched::new(syns, Interest::READABLE)?;
+    let packets = Watched::new(packets, Interest::READABLE)?;
     loop {
-        for syn in syns.async_io(Interest::READABLE, receive_held).await? {
+        for packet in packets.async_io(Interest::READABLE, receive_held).await? {
+            let syn = match packet {
+                Held::Syn(syn) => syn,
+                Held::Query(query) => {
+                    let reply = dns::answer(&worker.node.mesh.load(), &query.message, dns::Transport::Udp);
+                    if let Some(Err(error)) = reply.map(|reply| pod.capture.answer(&query, &reply)) {
+                        worker.warn(format_args!("cannot answer pod {}'s DNS query: {error}", pod.uid));
+                    }
+                    continue;
+                }
+            };
             let mut state = held.borrow_mut();
             if state.syns.len() < MAX_HELD && state.syns.insert((syn.from, syn.sequence)) {
                 spawn_local(carry_held(worker, pod.clone(), syn, held.clone()));
@@ -131,7 +147,7 @@ async fn carry_accepted(
     }
 }
 
-async fn carry_held(worker: &'static Worker, pod: Arc<LocalPod>, syn: Syn, held: Rc<RefCell<Held>>) {
+async fn carry_held(worker: &'static Worker, pod: Arc<LocalPod>, syn: Syn, held: Rc<RefCell<Waiting>>) {
     let opened = Box::pin(async move {
         let answered = answer_syn(worker, &pod, &syn, &held).await;
         held.borrow_mut().finish(&syn);
@@ -152,7 +168,7 @@ async fn answer_syn(
     worker: &'static Worker,
     pod: &LocalPod,
     syn: &Syn,
-    held: &RefCell<Held>,
+    held: &RefCell<Waiting>,
 ) -> io::Result<Option<(Socket, Upstream)>> {
     match connect(worker, pod, syn.to, None).await {
         Ok(Some(upstream)) => {
@@ -177,7 +193,7 @@ fn report(worker: &Worker, pod: &LocalPod, to: SocketAddrV4, failure: &Failure) 
     worker.warn(format_args!("pod {} cannot reach {to}: {failure}", pod.uid));
 }
 
-impl Held {
+impl Waiting {
     /// Gives `socket` to an upstream that waits for it, or back to the caller.
     fn claim(&mut self, to: SocketAddrV4, mut socket: Socket) -> Option<Socket> {
         while let Some(waiting) = self.ready.get_mut(&to).and_then(VecDeque::pop_front) {

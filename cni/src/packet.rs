@@ -1,12 +1,20 @@
-//! A held TCP SYN, and the two packets that can answer it.
+//! The packets that the rules hold for the proxy, and those that answer them.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 const TCP: u8 = 6;
+const UDP: u8 = 17;
 const SYN: u8 = 0x02;
 const RST: u8 = 0x04;
 const ACK: u8 = 0x10;
 const BARE_HEADER: usize = 20;
+const UDP_HEADER: usize = 8;
+
+#[derive(Debug)]
+pub enum Held {
+    Syn(Syn),
+    Query(Query),
+}
 
 #[derive(Debug)]
 pub struct Syn {
@@ -18,45 +26,70 @@ pub struct Syn {
     tcp_start: usize,
 }
 
-impl Syn {
+/// A DNS datagram about `clusterset.local`.
+#[derive(Debug)]
+pub struct Query {
+    pub from: SocketAddrV4,
+    to: SocketAddrV4,
+    pub message: Vec<u8>,
+}
+
+impl Held {
     pub(crate) fn parse(packet: &[u8]) -> Option<Self> {
-        let ip: &[u8; BARE_HEADER] = packet.first_chunk()?;
-        let tcp_start = usize::from(ip[0] & 0x0f) * 4;
-        let tcp: &[u8; BARE_HEADER] = packet.get(tcp_start..)?.first_chunk()?;
+        let ip: &[u8; BARE_HEADER] = packet.first_chunk().filter(|ip| ip[0] >> 4 == 4)?;
+        let start = usize::from(ip[0] & 0x0f) * 4;
+        let segment = packet.get(start..).filter(|_| start >= BARE_HEADER)?;
+        let (head, payload) = segment.split_first_chunk::<UDP_HEADER>()?;
         let address = |at: usize, port_at: usize| {
             let host = Ipv4Addr::new(ip[at], ip[at + 1], ip[at + 2], ip[at + 3]);
-            SocketAddrV4::new(host, u16::from_be_bytes([tcp[port_at], tcp[port_at + 1]]))
+            SocketAddrV4::new(host, u16::from_be_bytes([head[port_at], head[port_at + 1]]))
         };
-        let is_syn =
-            ip[0] >> 4 == 4 && tcp_start >= BARE_HEADER && ip[9] == TCP && tcp[13] & (SYN | ACK) == SYN;
-        is_syn.then(|| Self {
-            from: address(12, 0),
-            to: address(16, 2),
-            sequence: u32::from_be_bytes([tcp[4], tcp[5], tcp[6], tcp[7]]),
-            packet: packet.into(),
-            tcp_start,
-        })
+        let (from, to, sequence) =
+            (address(12, 0), address(16, 2), u32::from_be_bytes([head[4], head[5], head[6], head[7]]));
+        match ip[9] {
+            UDP => Some(Self::Query(Query { from, to, message: payload.into() })),
+            TCP if segment.len() >= BARE_HEADER && segment[13] & (SYN | ACK) == SYN => {
+                Some(Self::Syn(Syn { from, to, sequence, packet: packet.into(), tcp_start: start }))
+            }
+            _ => None,
+        }
     }
+}
 
+impl Syn {
     /// The SYN itself, with the checksum that a network device would have finished.
     pub(crate) fn repeated(&self) -> Vec<u8> {
         with_checksum(self.packet.clone(), self.tcp_start)
     }
 
-    /// What a closed port answers. The kernel fills in the IP length and checksum.
+    /// What a closed port answers.
     pub(crate) fn refusal(&self) -> Vec<u8> {
-        let packet = [
-            &[0x45, 0, 0, 0, 0, 0, 0, 0, 64, TCP, 0, 0][..],
-            &self.to.ip().octets(),
-            &self.from.ip().octets(),
-            &self.to.port().to_be_bytes(),
-            &self.from.port().to_be_bytes(),
-            &[0; 4],
-            &self.sequence.wrapping_add(1).to_be_bytes(),
-            &[0x50, RST | ACK, 0, 0, 0, 0, 0, 0],
-        ];
-        with_checksum(packet.concat(), BARE_HEADER)
+        let rest =
+            [&[0; 4][..], &self.sequence.wrapping_add(1).to_be_bytes(), &[0x50, RST | ACK, 0, 0, 0, 0, 0, 0]];
+        with_checksum(packet(TCP, self.to, self.from, &rest.concat()), BARE_HEADER)
     }
+}
+
+impl Query {
+    /// As if from the server that was asked. It never leaves the pod, so it needs no checksum.
+    pub(crate) fn reply(&self, message: &[u8]) -> Vec<u8> {
+        let length = (UDP_HEADER + message.len()) as u16;
+        packet(UDP, self.to, self.from, &[&length.to_be_bytes(), &[0, 0], message].concat())
+    }
+}
+
+/// The kernel fills in the IP length and checksum.
+fn packet(protocol: u8, from: SocketAddrV4, to: SocketAddrV4, after_ports: &[u8]) -> Vec<u8> {
+    let ip = [0x45, 0, 0, 0, 0, 0, 0, 0, 64, protocol, 0, 0];
+    [
+        &ip[..],
+        &from.ip().octets(),
+        &to.ip().octets(),
+        &from.port().to_be_bytes(),
+        &to.port().to_be_bytes(),
+        after_ports,
+    ]
+    .concat()
 }
 
 fn with_checksum(mut packet: Vec<u8>, tcp_start: usize) -> Vec<u8> {
@@ -86,9 +119,9 @@ mod tests {
             let tcp_start = usize::from(words) * 4;
             (packet[0], packet[9]) = (0x40 | words, TCP);
             packet.get_mut(tcp_start + 13).into_iter().for_each(|flags| *flags = SYN);
-            let syn = Syn::parse(&packet);
+            let syn = Held::parse(&packet);
             prop_assert_eq!(syn.is_some(), words >= 5 && packet.len() >= tcp_start + 20);
-            if let Some(syn) = syn {
+            if let Some(Held::Syn(syn)) = syn {
                 let changed = syn.repeated().into_iter().zip(&packet).enumerate().filter(|(_, (new, old))| new != *old);
                 prop_assert!(changed.into_iter().all(|(at, _)| at == tcp_start + 16 || at == tcp_start + 17));
                 prop_assert_eq!(syn.refusal().len(), 40);

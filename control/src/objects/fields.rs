@@ -1,114 +1,18 @@
 //! The parts of Kubernetes objects that the mesh reads. Everything else in them is dropped on the way in.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU16;
 
-use causeway_model::{Name, PodUid};
+use causeway_model::{Name, NodeName, PodUid};
+use ipnet::IpNet;
 use serde::Deserialize;
-use serde_json::Value;
 
-#[derive(Debug, Clone, PartialEq)]
-pub enum Object {
-    Namespace(Namespace),
-    Node(Node),
-    Pod(Pod),
-    Service(Service),
-    EndpointSlice(EndpointSlice),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    Namespace,
-    Node,
-    Pod,
-    Service,
-    EndpointSlice,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key {
-    pub kind: Kind,
-    /// A Namespace is its own; a Node's means nothing.
-    pub namespace: causeway_model::Namespace,
-    pub name: Name,
-}
-
-pub type Invalid = serde_path_to_error::Error<serde_json::Error>;
-
-impl Kind {
-    pub fn of(api_version: &str, kind: &str) -> Option<Self> {
-        Some(match (api_version, kind) {
-            ("v1", "Namespace") => Self::Namespace,
-            ("v1", "Node") => Self::Node,
-            ("v1", "Pod") => Self::Pod,
-            ("v1", "Service") => Self::Service,
-            ("discovery.k8s.io/v1", "EndpointSlice") => Self::EndpointSlice,
-            _ => return None,
-        })
-    }
-
-    pub fn parse(self, mut value: Value) -> Result<Object, Invalid> {
-        use serde_path_to_error::deserialize;
-        drop_nulls(&mut value);
-        // Only IPv4 is carried. A slice of another type stays, with no endpoints.
-        if let (Self::EndpointSlice, Some("IPv6" | "FQDN")) = (self, value["addressType"].as_str()) {
-            value["endpoints"] = Value::Array(Vec::new());
-        }
-        match self {
-            Self::Namespace => deserialize(value).map(Object::Namespace),
-            Self::Node => deserialize(value).map(Object::Node),
-            Self::Pod => deserialize(value).map(Object::Pod),
-            Self::Service => deserialize(value).map(Object::Service),
-            Self::EndpointSlice => deserialize(value).map(Object::EndpointSlice),
-        }
-    }
-}
-
-/// To Kubernetes, a null field is an absent one.
-fn drop_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
-        _ => {}
-    }
-}
-
-impl Object {
-    pub fn key(&self) -> Key {
-        let (kind, metadata) = match self {
-            Self::Namespace(Namespace { metadata }) => {
-                return Key {
-                    kind: Kind::Namespace,
-                    namespace: metadata.name.clone(),
-                    name: metadata.name.clone().into(),
-                };
-            }
-            Self::Node(node) => (Kind::Node, &node.metadata),
-            Self::Pod(pod) => (Kind::Pod, &pod.metadata),
-            Self::Service(service) => (Kind::Service, &service.metadata),
-            Self::EndpointSlice(slice) => (Kind::EndpointSlice, &slice.metadata),
-        };
-        Key { kind, namespace: metadata.namespace.clone(), name: metadata.name.clone() }
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kind {
-            Kind::Namespace | Kind::Node => write!(f, "{:?} {}", self.kind, self.name),
-            _ => write!(f, "{:?} {}/{}", self.kind, self.namespace, self.name),
-        }
-    }
-}
+use crate::mcs::api::{Condition, ExportSpec, ExportStatus, ImportSpec, ImportStatus, Routing};
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Metadata<N = Name> {
+pub struct Metadata<N = Name, A: Default = Annotations> {
     pub name: N,
     #[serde(default)]
     pub namespace: causeway_model::Namespace,
@@ -116,11 +20,12 @@ pub struct Metadata<N = Name> {
     #[serde(default)]
     pub labels: BTreeMap<String, String>,
     #[serde(default)]
-    pub annotations: Annotations,
+    pub annotations: A,
+    pub creation_timestamp: Option<String>,
     pub deletion_timestamp: Option<String>,
 }
 
-impl<N> Metadata<N> {
+impl<N, A: Default> Metadata<N, A> {
     pub fn label(&self, name: &str) -> Option<&str> {
         self.labels.get(name).map(String::as_str)
     }
@@ -141,7 +46,22 @@ pub struct Namespace {
 pub struct Node {
     pub metadata: Metadata,
     #[serde(default)]
+    pub spec: NodeSpec,
+    #[serde(default)]
     pub status: NodeStatus,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    #[serde(rename = "podCIDRs")]
+    pub pod_cidrs: Vec<IpNet>,
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Taint {
+    pub key: String,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -186,6 +106,24 @@ pub struct PodStatus {
     pub pod_ip: MaybeIp,
     #[serde(rename = "podIPs")]
     pub pod_ips: Vec<IpEntry>,
+    #[serde(rename = "conditions")]
+    pub captured: Captured,
+}
+
+/// The one pod condition that the mesh owns: true, or why not.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(from = "Vec<Condition>")]
+pub struct Captured(pub Option<Result<(), String>>);
+
+impl Captured {
+    pub const TYPE: &str = "causeway.mesh/Captured";
+}
+
+impl From<Vec<Condition>> for Captured {
+    fn from(conditions: Vec<Condition>) -> Self {
+        let ours = conditions.into_iter().find(|condition| condition.kind == Self::TYPE);
+        Self(ours.map(|condition| if condition.status == "True" { Ok(()) } else { Err(condition.message) }))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -227,6 +165,10 @@ pub struct ServiceSpec {
     #[serde(rename = "externalIPs")]
     pub external_ips: Vec<MaybeIp>,
     pub ports: Vec<Port<NonZeroU16>>,
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(flatten)]
+    pub routing: Routing,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -250,11 +192,13 @@ pub struct Ingress {
 
 /// A Service's port must have a number; a slice's need not.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Port<N> {
     #[serde(default)]
     pub name: String,
     #[serde(default)]
     pub protocol: Protocol,
+    pub app_protocol: Option<String>,
     pub port: N,
 }
 
@@ -284,6 +228,22 @@ pub struct Endpoint {
     pub conditions: Conditions,
     #[serde(default)]
     pub target_ref: Reference,
+    pub hostname: Option<Name>,
+    pub node_name: Option<NodeName>,
+    #[serde(default)]
+    pub hints: Hints,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hints {
+    pub for_nodes: Vec<Named<NodeName>>,
+    pub for_zones: Vec<Named<String>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Named<N> {
+    pub name: N,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -300,4 +260,51 @@ pub struct Reference {
     pub namespace: String,
     pub name: String,
     pub uid: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Export {
+    pub metadata: Metadata,
+    #[serde(default)]
+    pub spec: ExportSpec,
+    #[serde(default)]
+    pub status: ExportStatus,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Import {
+    pub metadata: Metadata<Name, BTreeMap<String, String>>,
+    pub spec: ImportSpec,
+    #[serde(default)]
+    pub status: ImportStatus,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct ServiceCidr {
+    pub metadata: Metadata,
+    pub spec: Cidrs,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct Cidrs {
+    pub cidrs: Vec<IpNet>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct NodeNetworkConfig {
+    pub metadata: Metadata,
+    #[serde(default)]
+    pub status: NetworkContainers,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NetworkContainers {
+    pub network_containers: Vec<NetworkContainer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NetworkContainer {
+    pub subnet_address_space: Option<IpNet>,
 }

@@ -1,0 +1,20 @@
+{{- define "causeway.control.clusterRules" }}
+- {apiGroups: [""], resources: [namespaces, nodes, pods, services], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+- {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+- {apiGroups: [acn.azure.com], resources: [nodenetworkconfigs], verbs: [list, watch]}
+- {apiGroups: [multicluster.x-k8s.io], resources: [serviceexports], verbs: [list, watch]}
+- {apiGroups: [multicluster.x-k8s.io], resources: [serviceimports], verbs: [list, watch, create, patch, delete]}
+- {apiGroups: [multicluster.x-k8s.io], resources: [serviceexports/status, serviceimports/status], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+{{- if .Values.startupTaint.remove }}
+- {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+{{- end }}
+{{- end }}
+
+{{- define "causeway.control.rules" }}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [causeway-roots], verbs: [create, patch]}
+{{- end }}
+
+{{- include "causeway.account" (list . "causeway-control" "causeway.control.clusterRules" "causeway.control.rules" dict) }}

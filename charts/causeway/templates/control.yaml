@@ -1,0 +1,97 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "causeway.metadata" (list . "causeway-control") | nindent 2 }}
+spec:
+  replicas: {{ .Values.control.replicas }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: causeway-control}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: causeway-control
+        {{- include "causeway.labels" . | nindent 8 }}
+    spec:
+      serviceAccountName: causeway-control
+      priorityClassName: {{ .Values.control.priorityClassName | quote }}
+      {{- include "causeway.controlPlacement" . | nindent 6 }}
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - maxSkew: 1
+          topologyKey: {{ . }}
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: causeway-control}
+        {{- end }}
+      securityContext: {fsGroup: 65532}
+      containers:
+        - name: control
+          {{- include "causeway.container" . | nindent 10 }}
+          {{- include "causeway.unprivileged" . | nindent 10 }}
+          args:
+            - control
+            - --cluster={{ include "causeway.cluster" . }}
+            - --namespace={{ .Release.Namespace }}
+            - --ca=/etc/causeway/ca
+            - --certificate-lifetime={{ .Values.control.certificateLifetime }}
+            - --log-level={{ .Values.log.level }}
+            - --log-format={{ .Values.log.format }}
+            {{- range .Values.peers }}
+            - "--peer={{ .name }}={{ .controlAddress }}{{ with .sourceAddress }},source={{ . }}{{ end }}"
+            {{- end }}
+            {{- range .Values.network.podRanges }}
+            - --pod-range={{ . }}
+            {{- end }}
+            {{- range .Values.network.serviceRanges }}
+            - --service-range={{ . }}
+            {{- end }}
+            {{- if .Values.startupTaint.remove }}
+            - --remove-startup-taint
+            {{- end }}
+          ports: [{name: control, containerPort: 15012}]
+          # The port opens once the whole cluster has been read.
+          startupProbe: {tcpSocket: {port: control}, periodSeconds: 1, failureThreshold: 600}
+          readinessProbe: {tcpSocket: {port: control}, periodSeconds: 5}
+          livenessProbe: {tcpSocket: {port: control}, periodSeconds: 20}
+          resources: {{ toJson .Values.control.resources }}
+          volumeMounts: [{name: ca, mountPath: /etc/causeway/ca, readOnly: true}]
+      volumes:
+        # Optional, so that the controller starts and says how to make it.
+        - name: ca
+          secret: {secretName: {{ .Values.ca.existingSecret | quote }}, optional: true, defaultMode: 288}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "causeway.metadata" (list . "causeway-control") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app.kubernetes.io/name: causeway-control}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "causeway.metadata" (list . "causeway-control") | nindent 2 }}
+spec:
+  selector: {app.kubernetes.io/name: causeway-control}
+  ports: [{name: control, port: 15012, targetPort: control}]
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "causeway.metadata" (list . "causeway-peering") | nindent 2 }}
+  annotations:
+    {{- range $name, $value := .Values.peering.service.annotations }}
+    {{- if not (kindIs "invalid" $value) }}
+    {{ quote $name }}: {{ toString $value | quote }}
+    {{- end }}
+    {{- end }}
+spec:
+  type: {{ .Values.peering.service.type }}
+  selector: {app.kubernetes.io/name: causeway-control}
+  ports:
+    - name: control
+      port: 15012
+      targetPort: control
+      {{- with .Values.peering.service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}

@@ -1,0 +1,69 @@
+cluster:
+  # This cluster's name in the mesh, as given to `causeway ca issue`. Required.
+  name: ""
+
+# The other clusters, in failover order. Each must list this one too.
+#   - name: eastus2
+#     controlAddress: 10.20.0.100    # its Service causeway-peering, as host[:port]
+#     sourceAddress: 169.254.64.7    # optional: where applications see its callers come from
+peers: []
+
+ca:
+  # The kubernetes.io/tls Secret with this cluster's CA.
+  existingSecret: causeway-ca
+
+image:
+  # What `make image` builds. On a real cluster, push that to your registry and name it here.
+  repository: localhost/causeway
+  tag: dev
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+peering:
+  # How peers reach this cluster's controller.
+  service:
+    type: LoadBalancer
+    nodePort: null
+    annotations:
+      service.beta.kubernetes.io/azure-load-balancer-internal: "true"
+
+network:
+  # Either list replaces what is learned from the cluster.
+  podRanges: []
+  serviceRanges: []
+
+cni:
+  confDir: /etc/cni/net.d
+  binDir: /opt/cni/bin
+
+startupTaint:
+  # Remove the taint causeway.mesh/not-ready from each node once its proxy is ready.
+  # This gives the controller the right to patch Nodes.
+  remove: false
+
+log:
+  level: info
+  format: text
+
+control:
+  replicas: 2
+  certificateLifetime: 48h
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  nodeSelector: {}
+  tolerations:
+    - {key: CriticalAddonsOnly, operator: Exists}
+
+proxy:
+  # Threads that carry traffic. By default one for each core, up to 8.
+  workers: null
+  # Memory for data that applications have not read yet.
+  bufferBudgetMiB: 256
+  accessLog: false
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  # It has to run wherever an enrolled pod can.
+  tolerations:
+    - operator: Exists

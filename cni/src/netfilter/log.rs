@@ -1,0 +1,47 @@
+//! Netfilter's log, by which held packets reach the proxy.
+
+use std::io::{self, Read};
+
+use nix::libc;
+use nix::sys::socket::{setsockopt, sockopt};
+use socket2::Socket;
+
+use super::{
+    ACK, LARGEST_REPLY, NETFILTER_HEADER, attribute, attributes, exchange, message, messages, netlink,
+};
+use crate::rules::PORT;
+use crate::{Held, context};
+
+const LOG: u16 = (libc::NFNL_SUBSYS_ULOG as u16) << 8;
+const LOG_PACKET: u16 = LOG | libc::NFULNL_MSG_PACKET as u16;
+const LOG_CONFIG: u16 = LOG | libc::NFULNL_MSG_CONFIG as u16;
+
+/// A socket that receives the packets which the rules hold back.
+pub(crate) fn listen_for_held() -> io::Result<Socket> {
+    let socket = netlink()?;
+    // Room for a burst of thousands; a SYN that overflows costs its sender a second. A user namespace
+    // may not force the size, and gets what the system allows.
+    let room = 4 << 20;
+    setsockopt(&socket, sockopt::RcvBufForce, &room).or_else(|_| socket.set_recv_buffer_size(room))?;
+    let bind = attribute(libc::NFULA_CFG_CMD as u16, &[libc::NFULNL_CFG_CMD_BIND as u8]);
+    let whole_packets =
+        attribute(libc::NFULA_CFG_MODE as u16, &[0, 0, 0, 0, libc::NFULNL_COPY_PACKET as u8, 0]);
+    exchange(&socket, &message(LOG_CONFIG, ACK, 0, PORT, &[bind, whole_packets].concat()))
+        .map_err(context("cannot listen to netfilter's log"))?;
+    Ok(socket)
+}
+
+/// Reads from [`crate::Intake::held`], without blocking.
+pub fn receive_held(mut socket: &Socket) -> io::Result<Vec<Held>> {
+    let mut buffer = [0; LARGEST_REPLY];
+    let length = match socket.read(&mut buffer) {
+        // Some were dropped. Their senders will try again.
+        Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => 0,
+        other => other?,
+    };
+    let packets = messages(&buffer[..length]).filter(|(kind, _)| *kind == LOG_PACKET);
+    let attributes =
+        packets.flat_map(|(_, body)| attributes(body.get(NETFILTER_HEADER..).unwrap_or_default()));
+    let payloads = attributes.filter(|(kind, _)| *kind == libc::NFULA_PAYLOAD as u16);
+    Ok(payloads.filter_map(|(_, packet)| Held::parse(packet)).collect())
+}

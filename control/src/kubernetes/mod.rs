@@ -1,0 +1,140 @@
+//! The Kubernetes API: as the source of a cluster's objects, and where the mesh reports back.
+
+mod imports;
+mod status;
+mod uninstall;
+mod watch;
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, ensure};
+use causeway_model::{Namespace, NodeName};
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
+use kube::core::GroupVersionKind;
+use serde_json::{Value, json};
+use tokio::sync::{Notify, oneshot};
+
+pub use self::status::reflect;
+pub use self::uninstall::{Uninstall, uninstall};
+use crate::Controller;
+use crate::objects::Kind;
+
+/// The names that the chart gives.
+const PROXY: &str = "causeway-proxy";
+const ROOTS: &str = "causeway-roots";
+const TOKEN_AUDIENCE: &str = "causeway.mesh";
+const FIELD_MANAGER: &str = "causeway";
+const RETRY: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Api {
+    client: kube::Client,
+    namespace: Namespace,
+    remove_startup_taint: bool,
+}
+
+impl Api {
+    pub async fn in_cluster(namespace: Namespace, remove_startup_taint: bool) -> anyhow::Result<Self> {
+        let client = kube::Client::try_default()
+            .await
+            .context("cannot reach Kubernetes; to run without it, give --manifests")?;
+        Ok(Self { client, namespace, remove_startup_taint })
+    }
+
+    /// Returns once the model is whole, and keeps it current from then on.
+    pub async fn follow(&self, controller: &Arc<Controller>, roots: String) {
+        tokio::spawn(self.clone().publish_roots(roots));
+        let stored = Arc::new(Notify::new());
+        let listings = Kind::ALL.map(|(kind, ..)| {
+            let (listed, listing) = oneshot::channel();
+            tokio::spawn(watch::follow(
+                controller.clone(),
+                self.of_kind(kind, None),
+                kind,
+                stored.clone(),
+                listed,
+            ));
+            listing
+        });
+        futures_util::future::join_all(listings).await;
+        controller.publish();
+        tokio::spawn(imports::reconcile(controller.clone(), self.clone()));
+        let controller = controller.clone();
+        tokio::spawn(async move {
+            loop {
+                stored.notified().await;
+                controller.publish();
+            }
+        });
+    }
+
+    /// Accepts only a token that Kubernetes bound to a proxy's pod on that node.
+    pub async fn review(&self, node: &NodeName, token: &str) -> anyhow::Result<()> {
+        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token, "audiences": [TOKEN_AUDIENCE]}});
+        let reviews = self.resource("authentication.k8s.io/v1", "TokenReview", None);
+        let answer = reviews
+            .create(&PostParams::default(), &serde_json::from_value(review)?)
+            .await
+            .context("TokenReview")?;
+        let (status, user) = (&answer.data["status"], &answer.data["status"]["user"]);
+        ensure!(
+            status["authenticated"] == true && status["audiences"] == json!([TOKEN_AUDIENCE]),
+            "Kubernetes refused its token: {}",
+            status["error"]
+        );
+        ensure!(
+            user["username"] == format!("system:serviceaccount:{}:{PROXY}", self.namespace),
+            "its token is that of {}",
+            user["username"]
+        );
+        let bound = &user["extra"]["authentication.kubernetes.io/node-name"];
+        ensure!(*bound == json!([node]), "its token is bound to node {bound}");
+        Ok(())
+    }
+
+    /// Proxies mount the roots from a ConfigMap. Mounting the Secret, even one key of it, would let every node
+    /// read the cluster's CA key.
+    async fn publish_roots(self, roots: String) {
+        let metadata = json!({"name": ROOTS, "labels": {"app.kubernetes.io/part-of": "causeway"}});
+        let object =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"ca.crt": roots}});
+        let maps = self.resource("v1", "ConfigMap", Some(self.namespace.as_str()));
+        loop {
+            let result = apply(&maps, ROOTS, &object)
+                .await
+                .inspect_err(|error| tracing::warn!("cannot write ConfigMap {ROOTS}: {error}"));
+            tokio::time::sleep(if result.is_ok() { 15 * RETRY } else { RETRY }).await;
+        }
+    }
+
+    fn of_kind(&self, kind: Kind, namespace: Option<&str>) -> kube::Api<DynamicObject> {
+        let (_, api_version, kind) = Kind::ALL[kind as usize];
+        self.resource(api_version, kind, namespace)
+    }
+
+    fn resource(&self, api_version: &str, kind: &str, namespace: Option<&str>) -> kube::Api<DynamicObject> {
+        let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        match namespace {
+            Some(namespace) => kube::Api::namespaced_with(self.client.clone(), namespace, &resource),
+            None => kube::Api::all_with(self.client.clone(), &resource),
+        }
+    }
+}
+
+async fn apply(api: &kube::Api<DynamicObject>, name: &str, object: &Value) -> kube::Result<()> {
+    api.patch(name, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object)).await.map(drop)
+}
+
+/// An object that has gone needs nothing more done to it.
+fn unless_gone<T>(result: kube::Result<T>) -> kube::Result<()> {
+    match result {
+        Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+        other => other.map(drop),
+    }
+}
+
+fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}
