@@ -8,7 +8,7 @@ PATH=$PATH:/usr/sbin:/sbin:$tools/bin
 # Each is PROGRAM:PACKAGE. A program with a slash is a file pattern.
 declare -A needs=(
     [build]="cc:build-essential c++:build-essential"
-    [demo]="ip:iproute2 nft:nftables unshare:util-linux mount:mount curl:curl busybox:busybox-static"
+    [demo]="ip:iproute2 nft:nftables /etc/protocols:netbase unshare:util-linux mount:mount curl:curl busybox:busybox-static"
     [test]="nginx:nginx-light iperf3:iperf3 redis-server:redis-server openssl:openssl conntrack:conntrack
             dig:bind9-dnsutils /usr/lib/postgresql/*/bin/initdb:postgresql"
     [image]="nft:nftables readelf:binutils"

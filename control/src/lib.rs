@@ -9,6 +9,7 @@ mod folder;
 mod hub;
 mod kubernetes;
 mod mcs;
+mod network_policy;
 mod objects;
 mod peering;
 mod proxies;

@@ -97,6 +97,7 @@ impl Store {
             }
             Object::Pod(pod) => put(&mut self.scope(namespace).pods, name, pod),
             Object::Service(service) => put(&mut self.scope(namespace).services, name, service),
+            Object::NetworkPolicy(policy) => put(&mut self.scope(namespace).policies, name, policy),
             Object::EndpointSlice(slice) => put(&mut self.scope(namespace).slices, name, slice),
             Object::ServiceExport(export) => put(&mut self.scope(namespace).exports, name, export),
             Object::ServiceImport(import) => put(&mut self.scope(namespace).imports, name, import),
@@ -113,6 +114,7 @@ impl Store {
             Kind::Namespace => self.scope(namespace).namespace = None,
             Kind::Pod => drop(self.scope(namespace).pods.remove(name)),
             Kind::Service => drop(self.scope(namespace).services.remove(name)),
+            Kind::NetworkPolicy => drop(self.scope(namespace).policies.remove(name)),
             Kind::EndpointSlice => drop(self.scope(namespace).slices.remove(name)),
             Kind::ServiceExport => drop(self.scope(namespace).exports.remove(name)),
             Kind::ServiceImport => drop(self.scope(namespace).imports.remove(name)),

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use causeway_model::{
-    Audience, Backend, ClusterName, Endpoint, Identity, Inventory, Name, Node, NodeInfo, Pod, PodUid,
-    PortMapping, Readiness, Service, ServiceName, Slice, SliceKey, Topology, Workload,
+    Audience, Backend, ClusterName, Endpoint, Identity, Inventory, Name, NamespaceInfo, Node, NodeInfo, Pod,
+    PodUid, PortMapping, Readiness, Service, ServiceName, Slice, SliceKey, Topology, Workload,
 };
 
-use crate::mcs;
-use crate::objects::{self, Conditions, MaybeIp, Metadata, NodeAddress, Protocol};
+use crate::objects::{self, Conditions, MaybeIp, Metadata, NodeAddress, PortReference, Protocol};
+use crate::{mcs, network_policy};
 
 pub const ENABLED: &str = "causeway.mesh/enabled";
 const GLOBAL: &str = "causeway.mesh/global";
@@ -24,6 +24,7 @@ pub struct Scope {
     pub pods: BTreeMap<Name, objects::Pod>,
     pub services: BTreeMap<Name, objects::Service>,
     pub slices: BTreeMap<Name, objects::EndpointSlice>,
+    pub policies: BTreeMap<Name, network_policy::Object>,
     pub exports: BTreeMap<Name, objects::Export>,
     pub imports: BTreeMap<Name, objects::Import>,
 }
@@ -50,6 +51,17 @@ pub fn namespace(
         .collect();
     let pods = Pods::new(scope, &workloads);
     let mut inventory = Inventory::default();
+
+    if let Some(objects::Namespace { metadata }) = &scope.namespace {
+        let mut labels = metadata.labels.clone();
+        labels.insert("kubernetes.io/metadata.name".into(), metadata.name.to_string());
+        let policies =
+            scope.policies.values().map(|policy| network_policy::translate(policy, &mut warnings)).collect();
+        inventory.namespaces.insert(
+            metadata.name.clone(),
+            Arc::new(NamespaceInfo { name: metadata.name.clone(), labels, policies }),
+        );
+    }
 
     let mut audiences = HashMap::new();
     for (name, object) in &scope.services {
@@ -146,6 +158,9 @@ fn workload(
     let node_name = spec.node_name.clone()?;
     let node = nodes.get(&node_name);
     let account = spec.service_account_name.clone().or_else(|| spec.service_account.clone());
+    let containers = spec.containers.iter().chain(&spec.init_containers);
+    let tcp_ports =
+        containers.flat_map(|container| &container.ports).filter(|port| port.protocol == Protocol::Tcp);
     let on_windows = node.is_some_and(|node| node.metadata.label(OS) == Some("windows"));
     Some(Workload {
         pod: Pod {
@@ -166,6 +181,8 @@ fn workload(
         ips: distinct(status.pod_ips.iter().map(|entry| entry.ip).chain([status.pod_ip])),
         enrolled: namespace_enrolled && metadata.label(ENABLED) != Some("false") && !on_windows,
         terminating: metadata.deletion_timestamp.is_some(),
+        labels: metadata.labels.clone(),
+        named_ports: tcp_ports.filter_map(|port| Some((port.name.clone()?, port.container_port))).collect(),
     })
 }
 
@@ -196,6 +213,17 @@ fn service(object: &objects::Service, warnings: &mut Vec<String>) -> Service {
             .map(|port| port.port.get())
             .collect(),
         balancing: spec.routing.balancing(),
+        selector: spec.selector.clone(),
+        target_port_names: spec
+            .ports
+            .iter()
+            .filter_map(|port| match &port.target_port {
+                Some(PortReference::Name(name)) if port.protocol == Protocol::Tcp => {
+                    Some((name.clone(), port.port.get()))
+                }
+                _ => None,
+            })
+            .collect(),
     }
 }
 

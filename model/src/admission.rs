@@ -1,6 +1,7 @@
 //! Whether a destination node lets a call through to one of its pods.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 
 use crate::{ClusterName, Identity, Mesh, NodeName, PodUid, ServiceName};
 
@@ -68,7 +69,10 @@ impl Mesh {
         };
         let workload =
             self.workload(&call.to).filter(|workload| workload.enrolled).ok_or(Refusal::Unavailable)?;
-        if workload.pod.node.name != *node || workload.pod.identity != *callee {
+        let local_caller =
+            self.workload(&call.from).filter(|_| caller.cluster == *self.cluster()).map(Arc::as_ref);
+        let as_addressed = workload.pod.node.name == *node && workload.pod.identity == *callee;
+        if !as_addressed || !self.may_enter(workload, call.port, local_caller, source) {
             return Err(Refusal::Denied);
         }
         Ok(Permit { source, port: call.port })

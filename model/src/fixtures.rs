@@ -16,6 +16,8 @@ pub fn workload(name: &str, ip: &str, enrolled: bool) -> Workload {
         ips: vec![ip.parse().unwrap()],
         enrolled,
         terminating: false,
+        labels: Labels::new(),
+        named_ports: Vec::new(),
     }
 }
 
@@ -27,6 +29,8 @@ pub fn service() -> Service {
         ports: vec![80],
         global: true,
         balancing: Balancing::default(),
+        selector: Labels::new(),
+        target_port_names: Vec::new(),
     }
 }
 

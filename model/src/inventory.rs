@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ClusterName, Export, ExportKey, Import, NodeInfo, NodeName, PodUid, Service, ServiceName, Settings,
-    Slice, SliceKey, Workload,
+    ClusterName, Export, ExportKey, Import, Namespace, NamespaceInfo, NodeInfo, NodeName, PodUid, Service,
+    ServiceName, Settings, Slice, SliceKey, Workload,
 };
 
 pub trait Resource: PartialEq {
@@ -29,6 +29,7 @@ macro_rules! resources {
 }
 
 resources! {
+    NamespaceInfo => Namespace, name;
     NodeInfo => NodeName, name;
     Workload => PodUid, pod.uid;
     Service => ServiceName, name;
@@ -48,6 +49,7 @@ pub struct Delta {
     pub workloads: Changes<Workload>,
     pub services: Changes<Service>,
     pub slices: Changes<Slice>,
+    pub namespaces: Changes<NamespaceInfo>,
     pub nodes: Changes<NodeInfo>,
     pub exports: Changes<Export>,
     pub imports: Changes<Import>,
@@ -98,6 +100,7 @@ pub struct Inventory {
     pub workloads: Table<Workload>,
     pub services: Table<Service>,
     pub slices: Table<Slice>,
+    pub namespaces: Table<NamespaceInfo>,
     pub nodes: Table<NodeInfo>,
     pub exports: Table<Export>,
     pub imports: Table<Import>,
@@ -109,6 +112,7 @@ impl Inventory {
         delta.workloads.record(&self.workloads, &new.workloads);
         delta.services.record(&self.services, &new.services);
         delta.slices.record(&self.slices, &new.slices);
+        delta.namespaces.record(&self.namespaces, &new.namespaces);
         delta.nodes.record(&self.nodes, &new.nodes);
         delta.exports.record(&self.exports, &new.exports);
         delta.imports.record(&self.imports, &new.imports);
@@ -122,6 +126,7 @@ impl Inventory {
         delta.workloads.apply_to(&mut self.workloads);
         delta.services.apply_to(&mut self.services);
         delta.slices.apply_to(&mut self.slices);
+        delta.namespaces.apply_to(&mut self.namespaces);
         delta.nodes.apply_to(&mut self.nodes);
         delta.exports.apply_to(&mut self.exports);
         delta.imports.apply_to(&mut self.imports);

@@ -11,8 +11,8 @@ use rpds::HashTrieMapSync as Map;
 use crate::clusterset::{self, Member};
 use crate::route::{Routes, Site, Target};
 use crate::{
-    Changes, ClusterName, Delta, Import, NodeInfo, NodeName, PodUid, Resource, Route, Service, ServiceName,
-    Settings, Slice, SliceKey, Workload,
+    Backend, Changes, ClusterName, Delta, Import, Namespace, NamespaceInfo, NodeInfo, NodeName, PodUid,
+    Resource, Route, Service, ServiceName, Settings, Slice, SliceKey, Workload,
 };
 
 #[derive(Debug, Clone)]
@@ -20,6 +20,7 @@ pub struct Mesh {
     cluster: ClusterName,
     node: NodeName,
     settings: Arc<Settings>,
+    namespaces: Indexed<NamespaceInfo>,
     nodes: Indexed<NodeInfo>,
     workloads: Indexed<Workload>,
     services: Indexed<Service>,
@@ -61,6 +62,7 @@ impl Mesh {
             cluster,
             node,
             settings: Arc::default(),
+            namespaces: Indexed::new(|_| Vec::new()),
             nodes: Indexed::new(|node| node.addresses.clone()),
             workloads: Indexed::new(|workload| workload.ips.clone()),
             services: Indexed::new(|service| [&service.cluster_ips[..], &service.shared_ips].concat()),
@@ -87,6 +89,35 @@ impl Mesh {
 
     pub fn workload(&self, uid: &PodUid) -> Option<&Arc<Workload>> {
         self.workloads.by_key.get(uid)
+    }
+
+    pub(crate) fn namespace(&self, name: &Namespace) -> Option<&Arc<NamespaceInfo>> {
+        self.namespaces.by_key.get(name)
+    }
+
+    pub(crate) fn service(&self, name: &ServiceName) -> Option<&Arc<Service>> {
+        self.services.by_key.get(name)
+    }
+
+    /// The port that a cluster's pods serve one of the Service's ports on.
+    pub(crate) fn remote_target(
+        &self,
+        service: &ServiceName,
+        cluster: &ClusterName,
+        port: u16,
+    ) -> Option<u16> {
+        listed(&self.slices, service)
+            .iter()
+            .filter(|slice| slice.key.cluster == *cluster)
+            .find_map(|slice| slice.target_port(port))
+    }
+
+    pub(crate) fn a_local_pod_of(&self, service: &ServiceName) -> Option<&Workload> {
+        let local = listed(&self.slices, service).iter().filter(|slice| slice.key.cluster == self.cluster);
+        local.flat_map(|slice| &slice.endpoints).find_map(|endpoint| match &endpoint.backend {
+            Backend::Enrolled(pod) => self.workload(&pod.uid).map(Arc::as_ref),
+            Backend::Address(_) => None,
+        })
     }
 
     pub(crate) fn routes(&self, service: &ServiceName) -> Option<&Routes> {
@@ -168,6 +199,7 @@ impl Mesh {
         if let Some(settings) = &delta.settings {
             self.settings = settings.clone();
         }
+        self.namespaces.apply(&delta.namespaces);
         self.nodes.apply(&delta.nodes);
         self.workloads.apply(&delta.workloads);
         self.services.apply(&delta.services);

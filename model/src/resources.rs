@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterName, Identity, Name, Namespace, NodeName, PodUid, ServiceName};
+use crate::{ClusterName, Identity, Labels, Name, Namespace, NodeName, PodUid, ServiceName};
 
 /// Applications see remote callers at addresses from this range. AKS bars it from pod, Service and VNet
 /// ranges, and it avoids the link-local addresses that Azure, Cilium and node-local DNS use.
@@ -82,6 +82,9 @@ pub struct Workload {
     pub ips: Vec<IpAddr>,
     pub enrolled: bool,
     pub terminating: bool,
+    pub labels: Labels,
+    /// TCP ports only.
+    pub named_ports: Vec<(String, u16)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -95,6 +98,9 @@ pub struct Service {
     /// Whether callers may fail over to other clusters.
     pub global: bool,
     pub balancing: Balancing,
+    pub selector: Labels,
+    /// Each `targetPort` that is a name, with the Service's own port.
+    pub target_port_names: Vec<(String, u16)>,
 }
 
 /// What a Service says about choosing among its endpoints.

@@ -4,13 +4,12 @@ use std::io;
 use std::net::{IpAddr, SocketAddrV4};
 use std::rc::Rc;
 
-use causeway_model::{Call, Identity, Party, Refusal};
+use causeway_model::{Call, Direction, Identity, Party, Refusal};
 use causeway_wire::open::Open;
 use socket2::Socket;
 use tokio::io::Interest;
 
 use crate::ACCESS_LOG;
-use crate::node::Node;
 use crate::readiness::Watched;
 use crate::relay::{App, Relay, Stop};
 use crate::tunnel::{self, Ends, Offer};
@@ -74,18 +73,12 @@ async fn answer(worker: &Worker, ends: &Ends, mut offer: Box<Offer>) -> Option<R
             return None;
         }
     };
-    match deliver(node, caller, callee, &call).await {
+    match deliver(worker, caller, callee, &call).await {
         Ok(app) => {
             tracing::info!(target: ACCESS_LOG, caller = %ends.caller_id, cluster = %caller.cluster, pod = %call.to, port = call.port, "inbound");
             Some(Relay::new(app, offer.accept()?, Default::default(), &node.budget))
         }
         Err(refusal) => {
-            if refusal == Refusal::Denied {
-                worker.warn(format_args!(
-                    "denied {} in {} port {} of pod {}",
-                    ends.caller_id, caller.cluster, call.port, call.to
-                ));
-            }
             offer.refuse(refusal);
             None
         }
@@ -93,8 +86,28 @@ async fn answer(worker: &Worker, ends: &Ends, mut offer: Box<Offer>) -> Option<R
 }
 
 /// Connects to a pod on this node, for a caller on this node or any other.
-pub async fn deliver(node: &Node, caller: &Party, callee: &Identity, call: &Call) -> Result<App, Refusal> {
-    let permit = node.mesh.load().admit(&node.config.node, caller, callee, call)?;
+pub async fn deliver(
+    worker: &Worker,
+    caller: &Party,
+    callee: &Identity,
+    call: &Call,
+) -> Result<App, Refusal> {
+    let node = worker.node;
+    let permit = {
+        let mesh = node.mesh.load();
+        mesh.admit(&node.config.node, caller, callee, call).inspect_err(|refusal| {
+            if *refusal == Refusal::Denied {
+                let policies =
+                    mesh.workload(&call.to).and_then(|pod| mesh.isolation(pod, Direction::Ingress));
+                let reason =
+                    policies.unwrap_or("it is not exported to that cluster, or a pod was misnamed".into());
+                worker.warn(format_args!(
+                    "denied {} in {} a call to {callee} on port {}: {reason}",
+                    caller.identity, caller.cluster, call.port
+                ));
+            }
+        })?
+    };
     let pod = node.pods.load().get(&call.to).cloned().ok_or(Refusal::Unavailable)?;
     let IpAddr::V4(source) = permit.source() else { return Err(Refusal::Unavailable) };
     App::dial(pod.capture.socket_into_pod(source), SocketAddrV4::new(pod.ip, permit.port())).await

@@ -15,7 +15,13 @@ causeway() { "$work/causeway" "$@"; }
 
 start_clusters() {
     cp "$target/debug/causeway" "$work/"
-    CLUSTERS="a:2 b:1" "$here/rig/up.sh" "$rig"
+    export CLUSTERS="a:2 b:1"
+    # Nothing of Causeway's runs yet. Kubernetes itself fails to start now and then, for a reason not yet known.
+    if ! "$here/rig/up.sh" "$rig"; then
+        KEEP_LOGS=$target/rig-logs "$here/rig/down.sh" "$rig"
+        echo "The clusters did not start; their logs are in $target/rig-logs. Starting them once more."
+        "$here/rig/up.sh" "$rig"
+    fi
     local node
     for node in a1 a2 b1; do on "$node" ctr -n k8s.io images import "$target/causeway-image.tar" >/dev/null; done
     a label node a1 topology.kubernetes.io/zone=uksouth-1

@@ -82,6 +82,21 @@ fn the_printed_secret_holds_a_working_cluster_ca() -> Result<()> {
     Ok(())
 }
 
+/// As cert-manager makes it: an RSA root with no SPIFFE ID, printable strings, and no path length.
+#[test]
+fn a_cluster_ca_from_another_issuer_is_accepted() -> Result<()> {
+    let dir = TempDir::new()?;
+    let script = r#"printf '[req]\ndistinguished_name=dn\nstring_mask=nombstr\n[dn]\n' >req.cnf
+        request="openssl req -config req.cnf -x509 -nodes -addext basicConstraints=critical,CA:TRUE -addext keyUsage=critical,keyCertSign,cRLSign"
+        $request -newkey rsa:2048 -subj /CN=corp-root -keyout root.key -out ca.crt
+        $request -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj '/OU=uksouth/CN=Causeway cluster CA' -CA ca.crt -CAkey root.key \
+            -addext subjectAltName=URI:spiffe://corp.example -keyout tls.key -out tls.crt"#;
+    shell(dir.path(), script)?;
+    let ca = ClusterCa::new(&ClusterSecret::read(dir.path())?, SystemTime::now())?;
+    assert_eq!((ca.cluster(), ca.trust_domain().to_string().as_str()), ("uksouth", "corp.example"));
+    Ok(())
+}
+
 #[test]
 fn keys_are_private_and_never_overwritten() -> Result<()> {
     let dir = pki()?;

@@ -10,6 +10,7 @@ mod demo;
 mod dns;
 mod link;
 mod plugin;
+mod policy;
 mod pressure;
 mod support;
 mod tcp;

@@ -66,8 +66,10 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
         })?;
 
         // They share one tunnel with the small stream, and nothing waits in it ahead of that stream.
-        let [tunnel] = &tunnels(reader)[..] else { panic!("{:?}", tunnels(reader)) };
-        assert_eq!(tunnel.split_whitespace().take(2).collect::<Vec<_>>(), ["0", "0"]);
+        until(
+            "one empty tunnel",
+            || matches!(&tunnels(reader)[..], [only] if only.split_whitespace().take(2).eq(["0", "0"])),
+        )?;
         (0..2000).try_for_each(|round| ping(&beside, &round.to_string()))?;
         for (node, before) in [reader, writer].into_iter().zip(memory) {
             let grown = status_mib(&node.proxy, "VmHWM:").saturating_sub(before);

@@ -1,7 +1,7 @@
 {{- define "causeway.control.clusterRules" }}
 - {apiGroups: [""], resources: [namespaces, nodes, pods, services], verbs: [list, watch]}
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
-- {apiGroups: [networking.k8s.io], resources: [servicecidrs], verbs: [list, watch]}
+- {apiGroups: [networking.k8s.io], resources: [networkpolicies, servicecidrs], verbs: [list, watch]}
 - {apiGroups: [acn.azure.com], resources: [nodenetworkconfigs], verbs: [list, watch]}
 - {apiGroups: [multicluster.x-k8s.io], resources: [serviceexports], verbs: [list, watch]}
 - {apiGroups: [multicluster.x-k8s.io], resources: [serviceimports], verbs: [list, watch, create, patch, delete]}

@@ -3,6 +3,7 @@
 
 use std::io;
 use std::net::SocketAddrV4;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use nix::libc;
@@ -12,7 +13,6 @@ use super::{ACK, attribute, attributes, exchange, message, netlink, text};
 use crate::context;
 use crate::rules::{TABLE, VETTED};
 
-const LOCK_TABLE: &str = "causeway-lock";
 const CREATE: u16 = libc::NLM_F_CREATE as u16;
 const DUMP: u16 = libc::NLM_F_DUMP as u16;
 
@@ -95,7 +95,9 @@ impl Tables {
             ),
         ];
         let hook = nested(4, &[number(1, libc::NF_INET_POST_ROUTING), number(2, 1)]);
-        let table = text(1, LOCK_TABLE);
+        // A pod that leaves and rejoins at once may still have the table of its last capture.
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let table = text(1, &format!("{TABLE}-lock-{}", COUNT.fetch_add(1, Relaxed)));
         self.commit(&[
             nft(libc::NFT_MSG_NEWTABLE, CREATE, &[table.clone(), number(2, OWNED)]),
             nft(libc::NFT_MSG_NEWCHAIN, CREATE, &[table.clone(), text(3, "lock"), hook, text(7, "filter")]),

@@ -96,6 +96,31 @@ pub struct PodSpec {
     /// The older spelling, which the API server still honours.
     pub service_account: Option<Name>,
     pub host_network: bool,
+    pub containers: Vec<Container>,
+    /// Sidecars are among these.
+    pub init_containers: Vec<Container>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Container {
+    pub ports: Vec<ContainerPort>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ContainerPort {
+    pub name: Option<String>,
+    #[serde(default)]
+    pub protocol: Protocol,
+    pub container_port: u16,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(untagged, expecting = "expected a port's number or name")]
+pub enum PortReference {
+    Number(u16),
+    Name(String),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -165,6 +190,7 @@ pub struct ServiceSpec {
     #[serde(rename = "externalIPs")]
     pub external_ips: Vec<MaybeIp>,
     pub ports: Vec<Port<NonZeroU16>>,
+    pub selector: BTreeMap<String, String>,
     #[serde(rename = "type")]
     pub kind: String,
     #[serde(flatten)]
@@ -199,6 +225,7 @@ pub struct Port<N> {
     #[serde(default)]
     pub protocol: Protocol,
     pub app_protocol: Option<String>,
+    pub target_port: Option<PortReference>,
     pub port: N,
 }
 

@@ -15,6 +15,7 @@ pub enum Object {
     Node(Node),
     Pod(Pod),
     Service(Service),
+    NetworkPolicy(crate::network_policy::Object),
     EndpointSlice(EndpointSlice),
     ServiceExport(Export),
     ServiceImport(Import),
@@ -28,6 +29,7 @@ pub enum Kind {
     Node,
     Pod,
     Service,
+    NetworkPolicy,
     EndpointSlice,
     ServiceExport,
     ServiceImport,
@@ -48,11 +50,12 @@ pub type Invalid = serde_path_to_error::Error<serde_json::Error>;
 
 impl Kind {
     /// In the order of the enum, each with its apiVersion and kind.
-    pub const ALL: [(Self, &str, &str); 9] = [
+    pub const ALL: [(Self, &str, &str); 10] = [
         (Self::Namespace, "v1", "Namespace"),
         (Self::Node, "v1", "Node"),
         (Self::Pod, "v1", "Pod"),
         (Self::Service, "v1", "Service"),
+        (Self::NetworkPolicy, "networking.k8s.io/v1", "NetworkPolicy"),
         (Self::EndpointSlice, "discovery.k8s.io/v1", "EndpointSlice"),
         (Self::ServiceExport, "multicluster.x-k8s.io/v1beta1", "ServiceExport"),
         (Self::ServiceImport, "multicluster.x-k8s.io/v1beta1", "ServiceImport"),
@@ -78,6 +81,7 @@ impl Kind {
             Self::Node => deserialize(value).map(Object::Node),
             Self::Pod => deserialize(value).map(Object::Pod),
             Self::Service => deserialize(value).map(Object::Service),
+            Self::NetworkPolicy => deserialize(value).map(Object::NetworkPolicy),
             Self::EndpointSlice => deserialize(value).map(Object::EndpointSlice),
             Self::ServiceExport => deserialize(value).map(Object::ServiceExport),
             Self::ServiceImport => deserialize(value).map(Object::ServiceImport),
@@ -122,6 +126,7 @@ impl Object {
             Self::Node(node) => (Kind::Node, &node.metadata),
             Self::Pod(pod) => (Kind::Pod, &pod.metadata),
             Self::Service(service) => (Kind::Service, &service.metadata),
+            Self::NetworkPolicy(policy) => (Kind::NetworkPolicy, &policy.metadata),
             Self::EndpointSlice(slice) => (Kind::EndpointSlice, &slice.metadata),
         };
         Key { kind, namespace: metadata.namespace.clone(), name: metadata.name.clone() }

@@ -7,7 +7,8 @@ use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
 use causeway_model::{
-    Affinities, Call, Destination, Mesh, Party, Pod, Refusal, Route, ServiceName, Target, spread,
+    Affinities, Call, Destination, Direction, Mesh, Party, Pod, Refusal, Route, ServiceName, Target,
+    Workload, spread,
 };
 use causeway_wire::open::Open;
 use tokio::time::{Instant, sleep, timeout};
@@ -41,6 +42,8 @@ pub enum Failure {
     NoEndpoint,
     #[error(transparent)]
     Refused(#[from] Refusal),
+    #[error("{0}")]
+    Denied(String),
     #[error("{0}")]
     Unreachable(Rc<str>),
     /// The only failure after which no other endpoint may be tried.
@@ -82,7 +85,7 @@ async fn resolve(
     let workload = mesh
         .workload(&pod.uid)
         .ok_or_else(|| Failure::Unreachable("the calling pod is no longer in the mesh".into()))?;
-    let mut dialler = Dialler { worker, mesh, pod, caller: &workload.pod, client };
+    let mut dialler = Dialler { worker, mesh, pod, workload, caller: &workload.pod, client };
     match mesh.resolve(to.into()) {
         Destination::Service(route) => dialler.pick(route).await.map(Some),
         Destination::Pod(target, service) => dialler.reach(target, service).await.map(Some),
@@ -102,6 +105,7 @@ struct Dialler<'a> {
     worker: &'static Worker,
     mesh: &'a Mesh,
     pod: &'a LocalPod,
+    workload: &'a Workload,
     caller: &'a Pod,
     client: Option<&'a mut Client>,
 }
@@ -123,7 +127,12 @@ impl Dialler<'_> {
                 Err(first) => failure = first,
             }
         }
+        let mut denied_here = false;
         for tier in &route.tiers {
+            // What this cluster denies is not an outage, to be got around in another.
+            if tier.remote && denied_here {
+                continue;
+            }
             let mut turn = fastrand::usize(..usize::MAX / 2);
             if tier.remote {
                 // Far away a handshake is slow, so start at a warm tunnel while the chosen one is made.
@@ -132,7 +141,10 @@ impl Dialler<'_> {
                 turn += keys.position(|key| pool.is_warm(&key)).unwrap_or(0);
             }
             for target in tier.picks(subset, turn) {
-                match self.try_endpoint(route, target).await {
+                let outcome = self.try_endpoint(route, target).await;
+                denied_here |= !tier.remote
+                    && matches!(outcome, Err(Failure::Denied(_) | Failure::Refused(Refusal::Denied)));
+                match outcome {
                     outcome @ (Ok(_) | Err(Failure::MaybeDelivered)) => return outcome,
                     Err(latest) if latest.may_pass() || !failure.may_pass() => failure = latest,
                     Err(_) => {}
@@ -163,6 +175,13 @@ impl Dialler<'_> {
             Target::Plain(SocketAddr::V4(address)) => return dial_plain(self.pod, address).await,
             Target::Plain(SocketAddr::V6(_)) => return Err(Failure::NoEndpoint),
         };
+        if !self.mesh.may_leave(self.workload, target, service) {
+            let reason = self.mesh.isolation(self.workload, Direction::Egress).unwrap_or_default();
+            return Err(Failure::Denied(format!(
+                "{} may not call {} in {cluster} on port {port}: {reason}",
+                self.caller.identity, callee.identity
+            )));
+        }
         let call = Call {
             from: self.caller.uid.clone(),
             to: callee.uid.clone(),
@@ -176,7 +195,7 @@ impl Dialler<'_> {
                 node: callee.node.name.clone(),
                 identity: self.caller.identity.clone(),
             };
-            let server = inbound::deliver(self.worker.node, &caller, &callee.identity, &call).await?;
+            let server = inbound::deliver(self.worker, &caller, &callee.identity, &call).await?;
             tracing::info!(target: ACCESS_LOG, caller = %caller.identity, server = %callee.identity, pod = %callee.uid, port, "same node");
             return Ok(Upstream::Socket(server));
         }

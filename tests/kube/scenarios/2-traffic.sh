@@ -129,3 +129,20 @@ a_terminating_pod_serves_while_it_is_the_last() {
     a -n shop delete pod last --force
 }
 scenario a_terminating_pod_serves_while_it_is_the_last
+
+network_policy_applies_inside_the_mesh() {
+    a apply -f - <<YAML
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: guard, namespace: shop}
+spec:
+  podSelector: {matchLabels: {app: cart}}
+  ingress: [{from: [{podSelector: {matchLabels: {trusted: "yes"}}}], ports: [{port: http}]}]
+YAML
+    # Nor is web sent on to the other cluster, which has no such policy.
+    eventually says '^FAILED$' answers http://cart 10
+    a -n shop label pods -l app=web trusted=yes
+    eventually says '^uksouth' answers http://cart
+    a -n shop delete networkpolicy guard
+}
+scenario network_policy_applies_inside_the_mesh

@@ -1,0 +1,214 @@
+//! From manifests to verdicts, against a plain reading of the specification.
+
+use causeway_model::{Call, Mesh, Party, Peer, Target};
+use serde_json::{Value, json};
+
+use crate::store::Store;
+
+const NAMESPACES: [&str; 2] = ["shop", "lab"];
+const PORTS: [u16; 3] = [80, 81, 90];
+
+fn mesh(objects: &[Value]) -> Mesh {
+    let mut store = Store::new(
+        "home".parse().unwrap(),
+        vec![Peer::named("east".parse().unwrap())],
+        Default::default(),
+        None,
+    );
+    crate::folder::parse(json!(objects).to_string().as_bytes())
+        .unwrap()
+        .into_iter()
+        .for_each(|object| store.put(object));
+    let mut mesh = Mesh::new("home".parse().unwrap(), "n1".parse().unwrap());
+    mesh.apply(&store.delta());
+    mesh
+}
+
+fn namespace(name: &str) -> Value {
+    let labels = json!({"causeway.mesh/enabled": "true", "kubernetes.io/metadata.name": name, "team": name});
+    json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+}
+
+fn pod(number: usize, namespace: &str, labels: Value, http: u16) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("p{number}"), "uid": format!("p{number}"), "namespace": namespace, "labels": labels},
+        "spec": {"nodeName": "n1", "containers": [{"ports": [{"name": "http", "containerPort": http}, {"name": "dns", "containerPort": 90, "protocol": "UDP"}]}]},
+        "status": {"podIP": format!("10.244.0.{number}")},
+    })
+}
+
+fn policy(name: &str, namespace: &str, spec: Value) -> Value {
+    json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name, "namespace": namespace}, "spec": spec})
+}
+
+fn connects(mesh: &Mesh, from: usize, to: usize, port: u16) -> bool {
+    let [from, to] = [from, to].map(|number| mesh.workload(&format!("p{number}").parse().unwrap()).unwrap());
+    let caller = Party {
+        cluster: mesh.cluster().clone(),
+        node: from.pod.node.name.clone(),
+        identity: from.pod.identity.clone(),
+    };
+    let call = Call { from: from.pod.uid.clone(), to: to.pod.uid.clone(), port, service: None, source: None };
+    mesh.may_leave(from, Target::Pod { cluster: mesh.cluster(), pod: &to.pod, port }, None)
+        && mesh.admit(&to.pod.node.name, &caller, &to.pod.identity, &call).is_ok()
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn reference_selects(selector: &Value, object: &Value) -> bool {
+    let labels = &object["metadata"]["labels"];
+    selector["matchLabels"].as_object().into_iter().flatten().all(|(key, value)| labels[key] == *value)
+        && list(&selector["matchExpressions"]).iter().all(|expression| {
+            let value = &labels[expression["key"].as_str().unwrap()];
+            match expression["operator"].as_str().unwrap() {
+                "In" => list(&expression["values"]).contains(value),
+                "NotIn" => !list(&expression["values"]).contains(value),
+                "Exists" => !value.is_null(),
+                _ => value.is_null(),
+            }
+        })
+}
+
+fn reference_allows(
+    policies: &[Value],
+    (kind, side): (&str, &str),
+    pod: &Value,
+    other: &Value,
+    destination: &Value,
+    port: u16,
+) -> bool {
+    let (home, mut isolated) = (&pod["metadata"]["namespace"], false);
+    for spec in policies
+        .iter()
+        .filter(|policy| policy["metadata"]["namespace"] == *home)
+        .map(|policy| &policy["spec"])
+    {
+        if !list(&spec["policyTypes"]).contains(&json!(kind)) || !reference_selects(&spec["podSelector"], pod)
+        {
+            continue;
+        }
+        isolated = true;
+        for rule in list(&spec[kind.to_lowercase()]) {
+            let within = |range: &Value| {
+                range.as_str().unwrap().parse::<ipnet::IpNet>().unwrap().contains(
+                    &other["status"]["podIP"].as_str().unwrap().parse::<std::net::IpAddr>().unwrap(),
+                )
+            };
+            let peer = |peer: &Value| match (
+                &peer["ipBlock"],
+                &peer["namespaceSelector"],
+                &other["metadata"]["namespace"],
+            ) {
+                (block @ Value::Object(_), ..) => {
+                    within(&block["cidr"]) && !list(&block["except"]).iter().any(within)
+                }
+                (_, Value::Null, theirs) => theirs == home && reference_selects(&peer["podSelector"], other),
+                (_, selector, theirs) => {
+                    reference_selects(selector, &namespace(theirs.as_str().unwrap()))
+                        && reference_selects(&peer["podSelector"], other)
+                }
+            };
+            let number = |entry: &Value| match &entry["port"] {
+                _ if entry["protocol"] == "UDP" => false,
+                Value::Null => true,
+                Value::String(name) => {
+                    name == "http"
+                        && destination["spec"]["containers"][0]["ports"][0]["containerPort"] == port
+                }
+                first => (first.as_u64()..=entry["endPort"].as_u64().or(first.as_u64()))
+                    .contains(&Some(port.into())),
+            };
+            let (peers, ports) = (list(&rule[side]), list(&rule["ports"]));
+            if (peers.is_empty() || peers.iter().any(peer)) && (ports.is_empty() || ports.iter().any(number))
+            {
+                return true;
+            }
+        }
+    }
+    !isolated
+}
+
+#[test]
+fn random_policies_give_the_verdicts_of_a_reference_evaluator() {
+    let random = std::cell::RefCell::new(fastrand::Rng::with_seed(4));
+    let below = |limit: usize| random.borrow_mut().usize(..limit);
+    let one_of = |choices: Value| choices[below(list(&choices).len())].clone();
+    let some = |item: &dyn Fn() -> Value| (0..below(3)).map(|_| item()).collect::<Value>();
+    let selector = |key: &str, [a, b]: [&str; 2]| {
+        let expression = || json!({"key": key, "operator": one_of(json!(["In", "NotIn", "Exists", "DoesNotExist"])), "values": one_of(json!([[a], [a, b]]))});
+        one_of(
+            json!([{}, {"matchLabels": {key: a}}, {"matchLabels": {key: b}, "matchExpressions": [expression()]}, {"matchExpressions": some(&expression)}]),
+        )
+    };
+    let (pods, teams) = (|| selector("app", ["web", "db"]), || selector("team", NAMESPACES));
+    let block = || json!({"cidr": one_of(json!(["10.244.0.0/30", "0.0.0.0/0"])), "except": one_of(json!([[], ["10.244.0.2/31"]]))});
+    let peer = || {
+        one_of(
+            json!([{"podSelector": pods()}, {"namespaceSelector": teams()}, {"namespaceSelector": teams(), "podSelector": pods()}, {"ipBlock": block()}]),
+        )
+    };
+    let port = || {
+        one_of(
+            json!([{"port": 80}, {"port": 81, "endPort": 90}, {"port": "http"}, {"port": "dns"}, {"protocol": "TCP"}, {"protocol": "UDP", "port": 80}]),
+        )
+    };
+    let rules = |side: &str| some(&|| json!({side: some(&peer), "ports": some(&port)}));
+
+    let mut verdicts = [0; 2];
+    for _ in 0..200 {
+        let workloads: Vec<_> = (0..6)
+            .map(|n| {
+                pod(n, NAMESPACES[n % 2], one_of(json!([{}, {"app": "web"}, {"app": "db"}])), PORTS[below(3)])
+            })
+            .collect();
+        let spec = || json!({"podSelector": pods(), "policyTypes": one_of(json!([["Ingress"], ["Egress"], ["Ingress", "Egress"]])), "ingress": rules("from"), "egress": rules("to")});
+        let policies: Vec<_> =
+            (0..below(5)).map(|n| policy(&format!("n{n}"), NAMESPACES[below(2)], spec())).collect();
+        let mesh = mesh(&[&NAMESPACES.map(namespace)[..], &workloads, &policies].concat());
+        for (from, to, port) in
+            (0..6).flat_map(|from| (0..6).flat_map(move |to| PORTS.map(|port| (from, to, port))))
+        {
+            let (caller, callee) = (&workloads[from], &workloads[to]);
+            let expected = from == to
+                || reference_allows(&policies, ("Egress", "to"), caller, callee, callee, port)
+                    && reference_allows(&policies, ("Ingress", "from"), callee, caller, callee, port);
+            assert_eq!(
+                connects(&mesh, from, to, port),
+                expected,
+                "{caller} to {callee} on {port} under {}",
+                json!(policies)
+            );
+            verdicts[usize::from(expected)] += 1;
+        }
+    }
+    assert!(verdicts.iter().all(|count| *count > 3000), "{verdicts:?}");
+}
+
+#[test]
+fn what_cannot_be_understood_allows_nothing() {
+    let verdict = |spec| {
+        connects(
+            &mesh(&[
+                namespace("shop"),
+                pod(1, "shop", json!({}), 80),
+                pod(2, "shop", json!({}), 80),
+                policy("p", "shop", spec),
+            ]),
+            1,
+            2,
+            80,
+        )
+    };
+    assert!(verdict(json!({"ingress": [{}]})));
+    assert!(!verdict(json!({})));
+    assert!(!verdict(json!({"ingress": [{"form": [{"podSelector": {}}]}]})));
+    assert!(!verdict(json!({"ingress": [{"from": [{}]}]})));
+    assert!(!verdict(
+        json!({"ingress": [{"from": [{"ipBlock": {"cidr": "0.0.0.0/0", "except": ["bad"]}}]}]})
+    ));
+    assert!(!verdict(
+        json!({"podSelector": {"matchExpressions": [{"key": "a", "operator": "Gt"}]}, "ingress": [{}]})
+    ));
+}

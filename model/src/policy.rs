@@ -1,0 +1,222 @@
+//! Kubernetes NetworkPolicy, for the traffic that the CNI no longer sees: egress at the source, against the
+//! endpoint that was picked, and ingress at the destination.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{Mesh, Name, Namespace, ServiceName, Target, Workload};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct NamespaceInfo {
+    pub name: Namespace,
+    pub labels: Labels,
+    pub policies: Vec<NetworkPolicy>,
+}
+
+/// Unlike other resources, these refuse fields they do not know: passing one over could widen access.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NetworkPolicy {
+    pub name: Name,
+    pub selects: Selector,
+    /// With a list, even an empty one, the selected pods are isolated in that direction.
+    pub ingress: Option<Vec<Rule>>,
+    pub egress: Option<Vec<Rule>>,
+}
+
+/// `None` stands for all.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Rule {
+    pub peers: Option<Vec<PeerMatch>>,
+    pub ports: Option<Vec<PortMatch>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum PeerMatch {
+    /// Without `namespaces`, in the policy's own.
+    Pods {
+        namespaces: Option<Selector>,
+        pods: Selector,
+    },
+    Block {
+        range: IpNet,
+        except: Vec<IpNet>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum PortMatch {
+    Numbers(RangeInclusive<u16>),
+    /// As the destination pod names it.
+    Named(String),
+}
+
+/// All must hold.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Selector(pub Vec<Requirement>);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Requirement {
+    pub key: String,
+    /// `None` is any value.
+    pub values: Option<Vec<String>>,
+    pub negated: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
+
+/// The pod at the other end from the one whose policies are being read.
+#[derive(Clone, Copy)]
+struct Other<'a> {
+    namespace: &'a Namespace,
+    labels: &'a Labels,
+    /// False if it may have labels besides these.
+    all_labels_known: bool,
+    ips: &'a [IpAddr],
+}
+
+/// The destination's port, and the names that ports have there.
+#[derive(Clone, Copy)]
+struct Port<'a>(u16, &'a [(String, u16)]);
+
+impl Selector {
+    fn matches(&self, labels: &Labels, all_labels_known: bool) -> bool {
+        self.0.iter().all(|Requirement { key, values, negated }| match labels.get(key) {
+            Some(value) => values.as_ref().is_none_or(|values| values.contains(value)) != *negated,
+            None => *negated && all_labels_known,
+        })
+    }
+}
+
+impl<'a> Other<'a> {
+    fn pod(workload: &'a Workload) -> Self {
+        Self {
+            namespace: &workload.pod.identity.namespace,
+            labels: &workload.labels,
+            all_labels_known: true,
+            ips: &workload.ips,
+        }
+    }
+}
+
+impl Mesh {
+    /// The policies that isolate a pod in one direction. With none, everything is allowed.
+    fn isolating<'a>(
+        &'a self,
+        pod: &'a Workload,
+        direction: Direction,
+    ) -> impl Iterator<Item = (&'a Name, &'a [Rule])> {
+        let policies =
+            self.namespace(&pod.pod.identity.namespace).into_iter().flat_map(|namespace| &namespace.policies);
+        policies.filter_map(move |policy| {
+            let rules = if direction == Direction::Ingress { &policy.ingress } else { &policy.egress };
+            rules
+                .as_deref()
+                .filter(|_| policy.selects.matches(&pod.labels, true))
+                .map(|rules| (&policy.name, rules))
+        })
+    }
+
+    /// For the log line of a denial.
+    pub fn isolation(&self, pod: &Workload, direction: Direction) -> Option<String> {
+        let names: Vec<_> = self.isolating(pod, direction).map(|(name, _)| name.as_str()).collect();
+        (!names.is_empty())
+            .then(|| format!("pod {} is isolated by NetworkPolicy {}", pod.name, names.join(", ")))
+    }
+
+    /// `caller` is `None` if it is in another cluster, and so matches no rule.
+    pub(crate) fn may_enter(
+        &self,
+        callee: &Workload,
+        port: u16,
+        caller: Option<&Workload>,
+        source: IpAddr,
+    ) -> bool {
+        match caller {
+            Some(caller) if caller.pod.uid == callee.pod.uid => true,
+            Some(caller) => {
+                let other = Other { ips: &[source], ..Other::pod(caller) };
+                self.allows(callee, Direction::Ingress, other, Port(port, &callee.named_ports))
+            }
+            None => self.isolating(callee, Direction::Ingress).next().is_none(),
+        }
+    }
+
+    /// Whether `caller` may try an endpoint, which it found through `service` if at all.
+    pub fn may_leave(&self, caller: &Workload, target: Target<'_>, service: Option<&ServiceName>) -> bool {
+        // The CNI sees a plaintext connection for itself.
+        let Target::Pod { cluster, pod, port } = target else { return true };
+        if self.isolating(caller, Direction::Egress).next().is_none() {
+            return true;
+        }
+        let reaches = |callee: &Workload| {
+            self.allows(caller, Direction::Egress, Other::pod(callee), Port(port, &callee.named_ports))
+        };
+        if cluster == self.cluster() {
+            return pod.uid == caller.pod.uid
+                || self.workload(&pod.uid).is_some_and(|callee| reaches(callee));
+        }
+        // A remote pod is as reachable as the Service's local ones. When it is needed there may be none left,
+        // so a pod with just the labels that the Service selects stands in for them.
+        let Some(service) = service else { return false };
+        let none = Labels::new();
+        let (labels, port_names) = self
+            .service(service)
+            .map_or((&none, &[][..]), |local| (&local.selector, &local.target_port_names));
+        let names: Vec<_> = port_names
+            .iter()
+            .filter(|(_, number)| self.remote_target(service, cluster, *number) == Some(port))
+            .map(|(name, _)| (name.clone(), port))
+            .collect();
+        let stand_in = Other { namespace: &service.namespace, labels, all_labels_known: false, ips: &[] };
+        self.allows(caller, Direction::Egress, stand_in, Port(port, &names))
+            || self.a_local_pod_of(service).is_some_and(reaches)
+    }
+
+    fn allows(
+        &self,
+        pod: &Workload,
+        direction: Direction,
+        other: Other<'_>,
+        Port(port, names): Port<'_>,
+    ) -> bool {
+        let port_matches = |wanted: &PortMatch| match wanted {
+            PortMatch::Numbers(range) => range.contains(&port),
+            PortMatch::Named(wanted) => names.iter().any(|(name, number)| name == wanted && *number == port),
+        };
+        let peer_matches = |wanted: &PeerMatch| match wanted {
+            PeerMatch::Block { range, except } => other
+                .ips
+                .iter()
+                .any(|ip| ip.is_ipv4() && range.contains(ip) && !except.iter().any(|hole| hole.contains(ip))),
+            PeerMatch::Pods { namespaces, pods } => {
+                let in_namespace = match namespaces {
+                    Some(selector) => self
+                        .namespace(other.namespace)
+                        .is_some_and(|namespace| selector.matches(&namespace.labels, true)),
+                    None => *other.namespace == pod.pod.identity.namespace,
+                };
+                in_namespace && pods.matches(other.labels, other.all_labels_known)
+            }
+        };
+        let mut policies = self.isolating(pod, direction).peekable();
+        policies.peek().is_none()
+            || policies.flat_map(|(_, rules)| rules).any(|Rule { peers, ports }| {
+                ports.as_ref().is_none_or(|ports| ports.iter().any(port_matches))
+                    && peers.as_ref().is_none_or(|peers| peers.iter().any(peer_matches))
+            })
+    }
+}
