@@ -17,13 +17,14 @@ pub struct Budget {
 }
 
 impl Budget {
-    // Growth stops at half, so the rest is there for streams that stall on their first, unasked window.
+    // Growth stops at a quarter. The next is there for streams that stall on their first, unasked window.
     fn affords(&self, extra: u32) -> bool {
-        self.charged + extra as usize <= self.limit / 2
+        self.charged + extra as usize <= self.limit / 4
     }
 
+    // The other half is for what no window counts: buffers in transit, and what the allocator keeps of them.
     fn is_short(&self) -> bool {
-        self.charged > self.limit / 4 * 3
+        self.charged > self.limit / 2
     }
 }
 
