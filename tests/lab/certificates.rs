@@ -133,15 +133,7 @@ fn streams_move_to_new_tunnels_as_certificates_are_renewed() {
             ..plan(&[("uksouth", 1), ("eastus2", 1)])
         };
         let Across { mut lab, web, cart, service } = Across::start_with(plan, &[PORT, 8081])?;
-        lab.shape(
-            HOME,
-            AWAY,
-            Conditions {
-                round_trip: Duration::from_millis(20),
-                bits_per_second: Some(20_000_000),
-                ..Conditions::default()
-            },
-        )?;
+        lab.shape(HOME, AWAY, Conditions { round_trip: Duration::from_millis(20), ..Conditions::default() })?;
         serve_echo(&cart, PORT);
         let listener = listen(&cart, 8081);
         let pair = || connect(&web, (service, 8081)).map(|client| (client, accept(&listener)));
@@ -177,7 +169,11 @@ fn streams_move_to_new_tunnels_as_certificates_are_renewed() {
             }
             done.store(true, SeqCst);
             let mut received = Vec::new();
-            (&stalled.0).read_to_end(&mut received).unwrap();
+            // Paced here, so that it spans another move. A slow link would drop packets instead, and these
+            // certificates leave a move only about a second, less than one lost SYN costs.
+            while (&stalled.0).take(1 << 16).read_to_end(&mut received).unwrap() > 0 {
+                std::thread::sleep(Duration::from_millis(25));
+            }
             assert!(received == download);
         });
         ping(&idle, "still here")?;
