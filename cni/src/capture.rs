@@ -16,7 +16,7 @@ use crate::{Netns, Query, Ranges, Syn, routing, rules, sockets};
 #[derive(Debug)]
 pub struct Capture {
     netns: Netns,
-    sets: Tables,
+    tables: Tables,
     raw: Socket,
     listener: u16,
     applied: Mutex<Applied>,
@@ -42,21 +42,21 @@ pub struct Intake {
 impl Capture {
     /// Blocks while `nft` runs. Connections that the pod already has carry on untouched.
     pub fn install(netns: Netns, ranges: &Ranges) -> io::Result<(Self, Intake)> {
-        let (sets, raw, intake) = netns.enter(|| {
+        let (tables, raw, intake) = netns.enter(|| {
             // First, so that a connection made the instant the rules appear waits instead of failing.
             let intake = Intake { held: listen_for_held()?, listener: sockets::listen()? };
             let raw =
                 Socket::new(Domain::IPV4, Type::RAW.nonblocking(), Some(Protocol::from(libc::IPPROTO_RAW)))?;
             Ok((Tables::open()?, raw, intake))
         })?;
-        let captured_before = sets.table_exists()?;
+        let captured_before = tables.table_exists()?;
         let applied = Mutex::new(Applied {
             ranges: ranges.clone(),
             before: Vec::new(),
             generation: Vec::new(),
             fingerprint: 0,
         });
-        let capture = Self { netns, sets, raw, listener: sockets::port(&intake.listener)?, applied };
+        let capture = Self { netns, tables, raw, listener: sockets::port(&intake.listener)?, applied };
         capture.update(ranges)?;
         if !captured_before {
             let before = capture
@@ -66,9 +66,9 @@ impl Capture {
                 .map(|(from_port, to)| Element::Before { from_port, to });
             let mut applied = capture.applied.lock().unwrap_or_else(PoisonError::into_inner);
             applied.before = before.collect();
-            applied.before.iter().try_for_each(|element| capture.sets.add(*element))?;
+            applied.before.iter().try_for_each(|element| capture.tables.add(*element))?;
         }
-        capture.sets.lock()?;
+        capture.tables.lock()?;
         Ok((capture, intake))
     }
 
@@ -77,7 +77,7 @@ impl Capture {
         let mut applied = self.applied.lock().unwrap_or_else(PoisonError::into_inner);
         let still_capturing = !applied.ranges.captured.is_empty() && !ranges.captured.is_empty();
         applied.ranges = ranges.clone();
-        if still_capturing && self.sets.fingerprint()? == applied.fingerprint {
+        if still_capturing && self.tables.fingerprint()? == applied.fingerprint {
             self.netns.enter(|| rules::apply_ranges(ranges))?;
             return self.record(&mut applied);
         }
@@ -91,8 +91,8 @@ impl Capture {
         if route_too {
             self.netns.enter(|| routing::set(true))?;
         }
-        let generation = self.sets.generation()?;
-        let damaged = generation != applied.generation && self.sets.fingerprint()? != applied.fingerprint;
+        let generation = self.tables.generation()?;
+        let damaged = generation != applied.generation && self.tables.fingerprint()? != applied.fingerprint;
         if damaged {
             self.apply(&mut applied)?;
         }
@@ -103,14 +103,14 @@ impl Capture {
     fn apply(&self, applied: &mut Applied) -> io::Result<()> {
         self.netns
             .enter(|| routing::set(true).and_then(|()| rules::apply(&applied.ranges, self.listener)))?;
-        applied.before.iter().try_for_each(|element| self.sets.add(*element))?;
+        applied.before.iter().try_for_each(|element| self.tables.add(*element))?;
         self.record(applied)
     }
 
     fn record(&self, applied: &mut Applied) -> io::Result<()> {
         // A flush in the meantime must not become the state to keep.
-        applied.fingerprint = self.sets.fingerprint()?;
-        if !self.sets.table_exists()? {
+        applied.fingerprint = self.tables.fingerprint()?;
+        if !self.tables.table_exists()? {
             applied.fingerprint = 0;
         }
         Ok(())
@@ -135,13 +135,13 @@ impl Capture {
 
     /// Lets a held SYN reach the listener. Later ones to the same destination will not be held.
     pub fn admit(&self, syn: &Syn) -> io::Result<()> {
-        self.sets.add(Element::Open(syn.to))?;
+        self.tables.add(Element::Open(syn.to))?;
         self.inject(&syn.repeated(), syn.to)
     }
 
     /// Lets a held SYN, and its connection, leave the pod untouched.
     pub fn release(&self, syn: &Syn) -> io::Result<()> {
-        self.sets.add(Element::Direct { from_port: syn.from.port(), to: syn.to })?;
+        self.tables.add(Element::Direct { from_port: syn.from.port(), to: syn.to })?;
         self.inject(&syn.repeated(), syn.to)
     }
 
@@ -152,7 +152,7 @@ impl Capture {
 
     /// Holds SYNs to `destination` again, after it failed to answer.
     pub fn hold(&self, destination: SocketAddrV4) -> io::Result<()> {
-        self.sets.remove(Element::Open(destination))
+        self.tables.remove(Element::Open(destination))
     }
 
     fn inject(&self, packet: &[u8], to: SocketAddrV4) -> io::Result<()> {
@@ -176,7 +176,7 @@ impl Capture {
         socket.set_reuse_address(true)?;
         socket.bind(&SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0).into())?;
         let from_port = sockets::port(&socket)?;
-        self.sets.add(Element::Direct { from_port, to })?;
+        self.tables.add(Element::Direct { from_port, to })?;
         Ok(socket)
     }
 

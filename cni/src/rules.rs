@@ -25,6 +25,7 @@ pub(crate) const INWARD: u32 = 0x200;
 const DIRECT: u32 = 0x400;
 /// Shows that these rules were there to see a packet leave. It gets nothing past them.
 pub(crate) const VETTED: u32 = 0x800;
+const NODE_LOCAL_DNS: &str = "ip daddr 169.254.0.0/16 tcp dport 53";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Ranges {
@@ -37,15 +38,12 @@ pub struct Ranges {
 /// Replaces the rules in one transaction. The timeout policy and the sets that follow connections are kept.
 fn script(ranges: &Ranges, listener: u16) -> String {
     let (sets, remote_callers) = (range_script(ranges), ranges.remote_callers);
-    let (names, node_local_dns) = match ranges.captured.is_empty() {
-        true => (String::new(), ""),
-        false => (clusterset_queries(), "ip daddr 169.254.0.0/16 tcp dport 53"),
-    };
-    let for_node_local_dns = |action: String| {
-        if node_local_dns.is_empty() { String::new() } else { format!("{node_local_dns} {action}") }
-    };
-    let hold_dns = for_node_local_dns("goto unless_known".into());
-    let capture_dns = for_node_local_dns(format!("tcp flags & (syn|ack) == syn redirect to :{listener}"));
+    // A pod that has left the mesh has its DNS left alone too.
+    let while_enrolled = |rules: String| if ranges.captured.is_empty() { String::new() } else { rules };
+    let names = while_enrolled(clusterset_queries());
+    let hold_dns = while_enrolled(format!("{NODE_LOCAL_DNS} goto unless_known"));
+    let capture_dns =
+        while_enrolled(format!("{NODE_LOCAL_DNS} tcp flags & (syn|ack) == syn redirect to :{listener}"));
     format!(
         r#"
 add table inet {TABLE}

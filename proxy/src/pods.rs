@@ -237,12 +237,12 @@ impl Sandbox {
     }
 
     fn apply(&mut self, node: &'static Node, workload: &Workload, ranges: &Ranges) -> io::Result<()> {
-        let netns = Netns::open(&self.attachment.netns)?;
         if let Some(serving) = &self.serving {
             serving.pod.capture.update(ranges)?;
             self.serving.take_if(|_| !workload.enrolled);
             return Ok(());
         }
+        let netns = Netns::open(&self.attachment.netns)?;
         if !workload.enrolled {
             return Capture::release_pod(&netns, ranges.remote_callers);
         }

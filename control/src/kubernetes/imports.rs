@@ -44,7 +44,7 @@ async fn carry_out(api: &Api, service: &ServiceName, write: Write) -> kube::Resu
     };
     match write {
         Write::Import { labels, annotations, spec } => {
-            let (_, api_version, kind) = Kind::ALL[Kind::ServiceImport as usize];
+            let (api_version, kind) = Kind::ServiceImport.type_names();
             let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
             apply(
                 &of_kind(Kind::ServiceImport),

@@ -109,7 +109,7 @@ impl Api {
     }
 
     fn of_kind(&self, kind: Kind, namespace: Option<&str>) -> kube::Api<DynamicObject> {
-        let (_, api_version, kind) = Kind::ALL[kind as usize];
+        let (api_version, kind) = kind.type_names();
         self.resource(api_version, kind, namespace)
     }
 

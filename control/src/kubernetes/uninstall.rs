@@ -147,7 +147,7 @@ async fn erase_writings(api: &Api) -> anyhow::Result<()> {
         page = page.continue_token(&token);
     }
     let multicluster = async {
-        let (_, api_version, kind) = Kind::ALL[Kind::ServiceImport as usize];
+        let (api_version, kind) = Kind::ServiceImport.type_names();
         delete_all(api, (api_version, kind, false), &format!("{}={}", MANAGED.0, MANAGED.1)).await?;
         for export in api.of_kind(Kind::ServiceExport, None).list(&ListParams::default()).await? {
             let exports = api.of_kind(Kind::ServiceExport, export.metadata.namespace.as_deref());

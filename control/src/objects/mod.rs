@@ -63,6 +63,12 @@ impl Kind {
         (Self::NodeNetworkConfig, "acn.azure.com/v1alpha", "NodeNetworkConfig"),
     ];
 
+    /// Its apiVersion and kind.
+    pub fn type_names(self) -> (&'static str, &'static str) {
+        let (_, api_version, kind) = Self::ALL[self as usize];
+        (api_version, kind)
+    }
+
     pub fn of(api_version: &str, kind: &str) -> Option<Self> {
         let api_version =
             api_version.replace("multicluster.x-k8s.io/v1alpha1", "multicluster.x-k8s.io/v1beta1");

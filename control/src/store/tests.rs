@@ -174,3 +174,17 @@ fn the_meshs_own_namespace_is_never_enrolled() {
             && !delta.workloads.put.iter().any(|workload| workload.enrolled)
     );
 }
+
+#[test]
+fn the_global_label_exports_nothing_of_a_headless_service() {
+    let mut store = store();
+    let delta = load(&mut store, &SHOP.replace("clusterIP: 10.96.0.1", "clusterIP: None"));
+    assert!(delta.services.put.is_empty() && delta.slices.put.is_empty());
+    assert!(
+        store
+            .namespaces
+            .values()
+            .flat_map(|entry| &entry.warnings)
+            .any(|warning| warning.contains("needs a ClusterIP"))
+    );
+}

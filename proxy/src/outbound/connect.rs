@@ -7,8 +7,8 @@ use std::sync::{MutexGuard, PoisonError};
 use std::time::Duration;
 
 use causeway_model::{
-    Affinities, Call, Destination, Direction, Mesh, Party, Pod, Refusal, Route, ServiceName, Target,
-    Workload, spread,
+    Affinities, Call, Destination, Direction, Mesh, Party, Refusal, Route, ServiceName, Target, Workload,
+    spread,
 };
 use causeway_wire::open::Open;
 use tokio::time::{Instant, sleep, timeout};
@@ -85,7 +85,7 @@ async fn resolve(
     let workload = mesh
         .workload(&pod.uid)
         .ok_or_else(|| Failure::Unreachable("the calling pod is no longer in the mesh".into()))?;
-    let mut dialler = Dialler { worker, mesh, pod, workload, caller: &workload.pod, client };
+    let mut dialler = Dialler { worker, mesh, pod, workload, client };
     match mesh.resolve(to.into()) {
         Destination::Service(route) => dialler.pick(route).await.map(Some),
         Destination::Pod(target, service) => dialler.reach(target, service).await.map(Some),
@@ -106,13 +106,13 @@ struct Dialler<'a> {
     mesh: &'a Mesh,
     pod: &'a LocalPod,
     workload: &'a Workload,
-    caller: &'a Pod,
     client: Option<&'a mut Client>,
 }
 
 impl Dialler<'_> {
     async fn pick(&mut self, route: &Route) -> Result<Upstream, Failure> {
-        let (pool, subset) = (&self.worker.pool, spread((&self.caller.identity, &self.caller.node.name)));
+        let (pool, subset) =
+            (&self.worker.pool, spread((&self.workload.pod.identity, &self.workload.pod.node.name)));
         route
             .standbys(subset)
             .filter_map(|target| self.key(target))
@@ -179,21 +179,21 @@ impl Dialler<'_> {
             let reason = self.mesh.isolation(self.workload, Direction::Egress).unwrap_or_default();
             return Err(Failure::Denied(format!(
                 "{} may not call {} in {cluster} on port {port}: {reason}",
-                self.caller.identity, callee.identity
+                self.workload.pod.identity, callee.identity
             )));
         }
         let call = Call {
-            from: self.caller.uid.clone(),
+            from: self.workload.pod.uid.clone(),
             to: callee.uid.clone(),
             port,
             service: service.cloned(),
             source: Some(self.pod.ip),
         };
-        if cluster == self.mesh.cluster() && callee.node.name == self.caller.node.name {
+        if cluster == self.mesh.cluster() && callee.node.name == self.workload.pod.node.name {
             let caller = Party {
                 cluster: cluster.clone(),
                 node: callee.node.name.clone(),
-                identity: self.caller.identity.clone(),
+                identity: self.workload.pod.identity.clone(),
             };
             let server = inbound::deliver(self.worker, &caller, &callee.identity, &call).await?;
             tracing::info!(target: ACCESS_LOG, caller = %caller.identity, server = %callee.identity, pod = %callee.uid, port, "same node");
@@ -234,6 +234,6 @@ impl Dialler<'_> {
         let Target::Pod { cluster, pod, .. } = target else { return None };
         let callee =
             Party { cluster: cluster.clone(), node: pod.node.name.clone(), identity: pod.identity.clone() };
-        Some(tunnel::Key { caller: self.caller.identity.clone(), callee, address: pod.node.address? })
+        Some(tunnel::Key { caller: self.workload.pod.identity.clone(), callee, address: pod.node.address? })
     }
 }

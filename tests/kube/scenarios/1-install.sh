@@ -7,6 +7,7 @@ the_chart_renders_the_same_every_time_and_refuses_mistakes() {
         "$helm" a lint --strict charts/causeway --set cluster.name=uksouth
         diff <("$helm" a "${render[@]}") <("$helm" a "${render[@]}")
         says 'azure-load-balancer-internal": "true"' "$helm" a "${render[@]}"
+        says 'type: NodePort.*nodePort: 30012' "$helm" a "${render[@]}" --set peering.service.type=NodePort,peering.service.nodePort=30012
         says 'set cluster.name to the name' "$helm" a template causeway charts/causeway
         says "[Aa]dditional propert.*controlAdress.*not allowed" "$helm" a "${render[@]}" --set 'peers[0].name=b,peers[0].controlAdress=x'
         says "[Aa]dditional propert.*clustr.*not allowed" "$helm" a "${render[@]}" --set clustr.name=x
