@@ -101,3 +101,29 @@ prometheus_and_events_show_a_drill() {
     a -n shop delete trafficpolicy/front service/front
 }
 scenario prometheus_and_events_show_a_drill
+
+# Pod near shares web's zone, and the other pods of cart are in the next.
+a_drill_of_a_zone_keeps_calls_in_the_region() {
+    a -n shop run near --image localhost/busybox:test --labels app=cart --overrides '{"spec": {"nodeName": "a1", "terminationGracePeriodSeconds": 1}}' \
+        -- sh -c 'echo near MARKER >/tmp/index.html; httpd -p 8080 -h /tmp; exec sleep 86400'
+    a -n shop expose deployment cart --name zoned --port 80 --target-port 8080
+    eventually says '^near$' answers http://zoned 20
+    says 'zone uksouth-3.* matches no enrolled endpoint' op drill start -n shop --service zoned --zone uksouth-3 --duration 5m --detach
+    says 'zone uksouth-1.*Endpoints taken: 1\.' op drill start -n shop --service zoned --zone uksouth-1 --duration 5m --detach
+    says '^(uksouth/cart-[^ ]+ ?)+$' answers http://zoned 20
+    says '[^0-9]0 of 20 calls failed..Recovery took [0-9]+ ms' op drill stop
+}
+scenario a_drill_of_a_zone_keeps_calls_in_the_region
+
+an_ejection_is_an_event_on_the_service() {
+    local uid events=(a -n shop get events --field-selector 'source=causeway,reason=Ejected,involvedObject.name=brittle')
+    uid=$(a -n shop get pod near -o 'jsonpath={.metadata.uid}')
+    a -n shop expose deployment cart --name brittle --port 80 --target-port 8080
+    eventually says '^near$' answers http://brittle 20
+    says 'No resources' "${events[@]}"
+    from a near 'killall httpd'
+    says '^(uksouth/cart-[^ ]+ ?)+$' answers http://brittle 20
+    eventually says "Warning +Ejected +service/brittle +on node a1, ejected port 8080 of pod $uid" "${events[@]}"
+    a -n shop delete service/zoned service/brittle pod/near
+}
+scenario an_ejection_is_an_event_on_the_service

@@ -40,7 +40,7 @@ a_third_cluster_joins() {
     local cluster node
     c create namespace causeway-system
     causeway ca issue --dir "$work/pki" --cluster westus | c apply -n causeway-system -f -
-    helm4 c install causeway charts/causeway -n causeway-system --set cluster.name=westus,control.replicas=1 \
+    helm4 c install causeway charts/causeway -n causeway-system --set cluster.name=westus,control.replicas=1,log.format=json \
         --set peering.service.type=NodePort,peering.service.nodePort=30012 --set 'peers[0].name=uksouth,peers[0].controlAddress=10.10.0.100' \
         "${proxy_cpu[@]}"
     set_peer '}, {"name": "westus", "controlAddress": "10.10.3.11:30012"'
@@ -58,6 +58,17 @@ a_third_cluster_joins() {
     for node in a1 a2 b1; do streams "$node" "$work/server-$node" serve 7000; done
 }
 scenario a_third_cluster_joins
+
+every_line_of_its_logs_is_json() {
+    local program
+    for program in 'deployment/causeway-control:controller ready' 'daemonset/causeway-proxy:in step with the controller'; do
+        c -n causeway-system logs "${program%:*}" >"$work/log"
+        jq -enR --arg wanted "${program#*:}" '[inputs | fromjson]
+            | all((.timestamp | test("^[0-9-]+T[0-9:.]+Z$")) and (.level | IN("INFO", "WARN", "ERROR")) and (.message | type == "string"))
+                and any(.message | contains($wanted))' "$work/log" || fail "${program%:*} logged $(<"$work/log")"
+    done
+}
+scenario every_line_of_its_logs_is_json
 
 a_root_rotation_breaks_nothing_and_waits_for_a_cluster_that_is_cut_off() {
     local before
