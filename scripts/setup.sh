@@ -16,7 +16,8 @@ declare -A needs=(
     [image]="nft:nftables readelf:binutils"
     [kube]="containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins etcd:etcd-server
             iptables:iptables conntrack:conntrack busybox:busybox-static tcpdump:tcpdump jq:jq git:git prometheus:prometheus
-            sysctl:procps dig:bind9-dnsutils redis-server:redis-server /usr/lib/python3/dist-packages/grpc:python3-grpcio"
+            sysctl:procps dig:bind9-dnsutils redis-server:redis-server /usr/lib/python3/dist-packages/grpc:python3-grpcio
+            openssl:openssl pip3:python3-pip"
     [bench]="nginx:nginx-light iperf3:iperf3 wrk:wrk h2load:nghttp2-client haproxy:haproxy openssl:openssl pip3:python3-pip"
     [lint]="shellcheck:shellcheck git:git pip3:python3-pip"
 )
@@ -48,10 +49,19 @@ conda() {
     [[ -d $tools/$1/bin ]] || micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:2}"
 }
 
+# pypi NAME PACKAGE...: the same from PyPI.
+pypi() {
+    [[ -d $tools/$1 ]] || pip3 install --quiet --no-compile --no-warn-conflicts --target "$tools/$1" "${@:2}"
+}
+
 if [[ " $* " == *" kube "* ]]; then
     conda kubernetes kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 coredns=1.8.4
     conda helm3 kubernetes-helm=3
     conda grpcurl grpcurl=1.9
+    pypi schemas cloudcoil==0.6.0 cloudcoil-models-cert-manager==1.17.1.0 cloudcoil-models-prometheus-operator==0.80.1.0
+    # Debian 12's azure-cli crashes in `az network`. Those commands need none of the other services' SDKs.
+    pypi azure-core azure-cli-core==2.91.0 msrest==0.7.1
+    pypi azure-cli --no-deps azure-cli==2.91.0
 fi
 
 if [[ " $* " == *" bench "* && ! -d $tools/envoy ]]; then

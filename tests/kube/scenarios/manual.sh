@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-: "${work:?}"
+: "${work:?}" "${here:?}"
 
 # blocks: the name of each of the manual's blocks of commands or YAML, as PAGE:NUMBER.
 blocks() { awk 'FNR == 1 { n = 0 } /^```(sh|yaml)/ { print FILENAME ":" ++n }' README.md docs/*.md | sed 's|^docs/||; s|\.md:|:|'; }
@@ -51,6 +51,111 @@ the_manual_installs_a_mesh() {
 }
 scenario the_manual_installs_a_mesh
 
+# azure SCRIPT: what its az commands ask a mock of Azure to create, by IDs that begin at the resource group.
+azure() {
+    on a unshare --net env "HOME=$HOME" "PATH=$PATH:/usr/sbin" python3 "$here/resource_manager.py" "$1" |
+        sed -E 's#/subscriptions/[0-]+/resourceGroups/|/providers/Microsoft.Network##g'
+}
+
+the_azure_cli_peers_the_networks_and_opens_the_ports() {
+    # shellcheck disable=SC2016
+    azure 'vnet() { echo "/subscriptions/$SUBSCRIPTION/resourceGroups/$1/providers/Microsoft.Network/virtualNetworks/$1"; }
+        UKSOUTH_VNET_ID=$(vnet uksouth) EASTUS2_VNET_ID=$(vnet eastus2)
+        '"$(block install-aks:1)" >"$work/peerings.json"
+    diff - <(jq -r 'to_entries[] | "\(.key) \(.value | "\(.remoteVirtualNetwork.id) \(.allowVirtualNetworkAccess)")"' "$work/peerings.json") <<END
+uksouth/virtualNetworks/uksouth/virtualNetworkPeerings/to-eastus2 eastus2/virtualNetworks/eastus2 true
+eastus2/virtualNetworks/eastus2/virtualNetworkPeerings/to-uksouth uksouth/virtualNetworks/uksouth true
+END
+
+    azure "$(op check --context uksouth --context eastus2 --print-nsg | sed 's/^# With GROUP and NSG .* of \(.*\):$/GROUP=\1 NSG=nodes/')" >"$work/nsg.json"
+    diff - <(jq -r 'to_entries[] | [.key, (.value | .priority, .direction, .access, .protocol,
+        (.destinationPortRanges[]? // .destinationPortRange), (.sourceAddressPrefixes[]? // .sourceAddressPrefix))] | join(" ")' "$work/nsg.json") <<END
+uksouth/networkSecurityGroups/nodes/securityRules/causeway-tcp 1000 Inbound Allow Tcp 15012 15443 10.10.2.0/24
+uksouth/networkSecurityGroups/nodes/securityRules/causeway-quic 1001 Inbound Allow Udp 15443 10.10.2.0/24
+eastus2/networkSecurityGroups/nodes/securityRules/causeway-tcp 1000 Inbound Allow Tcp 15012 15443 10.10.1.0/24
+eastus2/networkSecurityGroups/nodes/securityRules/causeway-quic 1001 Inbound Allow Udp 15443 10.10.1.0/24
+END
+}
+scenario the_azure_cli_peers_the_networks_and_opens_the_ports
+
+# issue FOLDER: in cert-manager's place, makes the Secret's files for the Certificate on standard input.
+issue() {
+    local request
+    request=$(jq -r '.spec | ["-newkey", {ECDSA: "ec"}[.privateKey.algorithm], "-pkeyopt", "ec_paramgen_curve:P-\(.privateKey.size)",
+        "-days", (.duration | rtrimstr("h") | tonumber / 24),
+        "-subj", (.subject.organizationalUnits | map("/OU=\(.)") | add) + "/CN=\(.commonName)",
+        "-addext", "basicConstraints=critical,CA:\(.isCA // false)",
+        "-addext", "subjectAltName=\(.uris | map("URI:\(.)") | join(","))",
+        "-addext", "keyUsage=critical,\(.usages | map({"cert sign": "keyCertSign", "crl sign": "cRLSign"}[.]) | join(","))"] | @sh')
+    as_reader "mkdir -p $1/{ca,manifests,tokens}; cp pki/root.crt $1/ca/ca.crt; echo unknown >$1/tokens/node
+        openssl req -x509 -nodes -CA pki/root.crt -CAkey pki/root.key -keyout $1/ca/tls.key -out $1/ca/tls.crt $request"
+}
+
+cert_managers_schema_takes_the_certificate_and_the_controller_takes_what_it_describes() {
+    PYTHONPATH=~/.cache/causeway/schemas python3 "$here/foreign_crds.py" >"$work/crds.json"
+    a create -f "$work/crds.json"
+    a wait --for=condition=Established -f "$work/crds.json"
+    says 'unknown field "spec.isCa"' a create -f - < <(block install-aks:7 | sed s/isCA/isCa/)
+    says 'Unsupported value: "certSign"' a create -f - < <(block install-aks:7 | sed 's/cert sign/certSign/')
+    block install-aks:7 | a apply -f - -o json >"$work/certificate.json"
+    says "--ca-secret=$(jq -r .spec.secretName "$work/certificate.json")\"" \
+        a -n "$(jq -r .metadata.namespace "$work/certificate.json")" get deployment causeway-control -o 'jsonpath={..args}'
+    issue issued <"$work/certificate.json"
+    eventually says 'controller ready' as_reader "cd issued; unshare --net timeout 2 $(block folder:1)"
+}
+scenario cert_managers_schema_takes_the_certificate_and_the_controller_takes_what_it_describes
+
+the_prometheus_operators_schemas_take_the_monitors_and_the_rules() {
+    local name selector
+    follow monitoring:1
+    helm4 a get manifest causeway -n causeway-system | a apply --dry-run=server --validate=strict -f - >/dev/null
+    for name in causeway-control causeway-proxy; do
+        selector=$(a -n causeway-system get podmonitor "$name" -o json | jq -r '.spec.selector.matchLabels | to_entries | map("\(.key)=\(.value)") | join(",")')
+        says "^(pod/$name-[a-z0-9-]+.?)+\$" a -n causeway-system get pods -l "$selector" -o name
+    done
+    a -n causeway-system get prometheusrule causeway -o 'jsonpath={.spec}' >"$work/stored-rules.json"
+    says "SUCCESS: $(grep -c -- '- alert:' charts/causeway/files/alerts.yaml) rules" promtool check rules "$work/stored-rules.json"
+    says '^configmap/causeway-dashboard$' a -n causeway-system get configmaps -l grafana_dashboard=1 -o name
+}
+scenario the_prometheus_operators_schemas_take_the_monitors_and_the_rules
+
+# plan SCRIPT: prints the targets that its make and cargo commands would build, and builds nothing.
+# shellcheck disable=SC2317
+plan() (
+    set -e
+    # Cargo's only dry run is unstable.
+    cargo() {
+        RUSTC_BOOTSTRAP=1 command cargo "$1" -Z unstable-options --unit-graph "${@:2}" |
+            jq -er '.units[.roots[]].target | "\(.kind[0]):\(.name)"'
+    }
+    make() {
+        local recipe line
+        recipe=$(command make --dry-run --no-print-directory "$@")
+        # shellcheck disable=SC2162
+        while read line; do
+            case $line in
+            scripts/* | tests/*) test -x "${line%% *}" ;;
+            *cargo\ *) eval "$line" ;;
+            esac
+        done <<<"$recipe"
+    }
+    eval "$1"
+)
+
+# The names that `cargo test -- --list` would give, if the lab's tests were built.
+lab_tests() { awk '/^#\[test\]/ { getline; print FILENAME "::" $2 }' tests/lab/*.rs | sed 's|tests/lab/||; s|\.rs::|::|; s|(.*||'; }
+
+the_commands_that_test_and_measure_name_what_exists() {
+    local name
+    for name in README:1 lab:2 performance:1; do plan "$(block "$name")" >"$work/$name"; done
+    says 'bin:causeway.*test:lab' cat "$work/README:1"
+    says '^test:lab$' cat "$work/lab:2"
+    says "$(block lab:2 | awk '{print $NF}')" lab_tests
+    says 'bench:peers' cat "$work/performance:1"
+    for name in $(block performance:1 | grep -oP '\w+(?==)'); do grep -rq "\"$name\"" benches || fail "no benchmark reads $name"; done
+}
+scenario the_commands_that_test_and_measure_name_what_exists
+
 the_manuals_commands_and_manifests_work() {
     local name
     a -n shop run client --image localhost/busybox:test --grace-period 1 -- sleep 3600
@@ -91,12 +196,10 @@ the_manuals_commands_and_manifests_work() {
     done
 
     follow long-link:1 rate-limits:2 region-health:1 upgrades:1
-    as_reader "$(block monitoring:1 | sed 's/podMonitor=true/podMonitor=false/; s/alerts=true/alerts=false/')"
     follow install-aks:8
+    says 'No resources' a get podmonitors,prometheusrules --all-namespaces
     env "PATH=$work:$PATH" bash -euc "$(block lab:1)"
 
-    # These need Azure or cert-manager, or are the tests and benchmarks themselves.
-    printf '%s\n' install-aks:{1,7} README:1 lab:2 performance:1 >>"$work/followed"
     diff <(blocks | sort) <(sort -u "$work/followed")
 }
 scenario the_manuals_commands_and_manifests_work
