@@ -39,7 +39,7 @@ lint:
 # The harness only starts programs, so it needs no optimised build of its own.
 BENCH := CHART=$(abspath $(TARGET))/failover.svg CAUSEWAY=$(abspath $(BINARY)) ZTUNNEL=$(abspath $(ZTUNNEL)) ENVOY=$(HOME)/.cache/causeway/envoy/envoy/_bin/envoy \
 	cargo bench --locked --workspace --profile dev
-BENCHES := peers failover upgrade sharing
+BENCHES := peers failover upgrade sharing scale
 
 bench: build
 	scripts/setup.sh demo bench
@@ -47,4 +47,4 @@ bench: build
 
 soak: build
 	scripts/setup.sh demo bench
-	SOAK_MINUTES=10 $(BENCH) --bench failover
+	$(BENCH) --bench soak

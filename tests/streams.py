@@ -54,7 +54,7 @@ async def serve(port):
 class Load:
     def __init__(self, host, port):
         self.address, self.over = (host, port), asyncio.Event()
-        self.longest, self.calls, self.errors = 0.0, 0, []
+        self.longest, self.calls, self.resets, self.errors = 0.0, 0, 0, []
 
     async def open(self, kind, seed):
         reader, writer = await asyncio.open_connection(*self.address)
@@ -141,6 +141,7 @@ class Load:
             await work
         except (AssertionError, EOFError, OSError) as error:
             self.errors.append(f"{name}: {error!r}")
+            self.resets += name == "call" and isinstance(error, OSError)
 
     async def run(self, streams, rate):
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.over.set)
@@ -167,7 +168,7 @@ class Load:
         longest = self.longest
         ended, hung = await asyncio.wait(tasks, timeout=PATIENCE)
         self.errors += [repr(task.exception()) for task in ended if task.exception()]
-        summary = {"errors": len(self.errors) + len(hung), "calls": self.calls}
+        summary = {"errors": len(self.errors) + len(hung), "calls": self.calls, "resets": self.resets}
         print(
             json.dumps(summary | {"longest_ms": round(longest * 1000), "first": self.errors[:5]}), flush=True
         )

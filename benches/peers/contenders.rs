@@ -1,8 +1,10 @@
 //! Each contender carries traffic from its own client pod to its own server pod on another node.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
+use std::time::Duration;
 
 use causeway_lab::{
     ENROLLED, Host, Lab, Pod, PodSpec, Process, UNENROLLED, eventually, output, path, programs,
@@ -17,10 +19,11 @@ pub const IPERF: u16 = 5201;
 const FILES: [usize; 3] = [100_000, 1_000_000, 10_000_000];
 
 /// The server's cluster and node. Clients are on the first node of the first cluster.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Site(pub usize, pub usize);
 
 const NEAR: Site = Site(0, 1);
+const SAME_NODE: Site = Site(0, 0);
 const FAR: Site = Site(1, 2);
 
 pub struct Contender {
@@ -31,27 +34,85 @@ pub struct Contender {
     pub server: Pod,
     pub site: Site,
     /// Where its tunnels start, if it has any.
-    pub tunnel_end: Option<Host>,
+    pub tunnel_ends: Vec<Host>,
     /// What the client dials.
     pub address: Ipv4Addr,
+    /// More pods, each with its own identity, and what is dialled for each server.
+    pub more_clients: Vec<Pod>,
+    pub more_servers: Vec<(Pod, Ipv4Addr)>,
     /// The processes whose CPU time counts.
     pub proxies: Vec<u32>,
     pub processes: Vec<Process>,
 }
 
+impl Contender {
+    /// Each of the further clients, with each of the further servers.
+    pub fn pairs(&self) -> Vec<(&Host, Ipv4Addr)> {
+        let servers = || self.more_servers.iter().map(|(_, address)| *address);
+        self.more_clients.iter().flat_map(|client| servers().map(move |to| (&client.host, to))).collect()
+    }
+
+    /// Returns how many there were.
+    pub fn kill_tunnels(&self) -> anyhow::Result<usize> {
+        let filter = "-HKt state established ( dport = :15443 or dport = :15008 )";
+        let kill =
+            |host: &Host| output(host.command("ss").args(filter.split(' '))).map(|text| text.lines().count());
+        let killed = self.tunnel_ends.iter().map(kill).sum();
+        std::thread::sleep(Duration::from_millis(500));
+        killed
+    }
+}
+
 pub fn near(lab: &mut Lab) -> anyhow::Result<Vec<Contender>> {
-    let mut contenders = vec![
-        pair(lab, NEAR, "no mesh", "plain", UNENROLLED)?,
-        causeway(lab, NEAR, "causeway")?,
-        haproxy(lab)?,
-    ];
+    let mut contenders = node_proxies(lab, NEAR, "", false)?;
+    contenders.insert(2, haproxy(lab)?);
+    ready(contenders)
+}
+
+pub fn same_node(lab: &mut Lab) -> anyhow::Result<Vec<Contender>> {
+    ready(node_proxies(lab, SAME_NODE, "same", false)?)
+}
+
+pub fn many_pairs(lab: &mut Lab) -> anyhow::Result<Vec<Contender>> {
+    ready(node_proxies(lab, NEAR, "many", true)?)
+}
+
+fn node_proxies(lab: &mut Lab, site: Site, label: &str, many: bool) -> anyhow::Result<Vec<Contender>> {
+    let grown = |lab: &mut Lab, contender, namespace| {
+        if many { grow(lab, contender, namespace) } else { Ok(contender) }
+    };
+    let (plain, own) = (
+        pair(lab, site, "no mesh", &format!("{label}plain"), UNENROLLED)?,
+        causeway(lab, site, &format!("{label}own"))?,
+    );
+    let mut contenders = vec![grown(lab, plain, UNENROLLED)?, grown(lab, own, ENROLLED)?];
     for (binary, (threads, name)) in ztunnel::binary().iter().cycle().zip([(1, "1 thread"), (2, "2 threads")])
     {
-        let mut contender = pair(lab, NEAR, "ztunnel", &format!("zt{threads}"), UNENROLLED)?;
+        let contender = pair(lab, site, "ztunnel", &format!("{label}zt{threads}"), UNENROLLED)?;
+        let mut contender = grown(lab, contender, UNENROLLED)?;
         ztunnel::start(lab, &mut contender, binary, threads)?;
         contenders.push(Contender { name: format!("ztunnel, {name}"), ..contender });
     }
-    ready(contenders)
+    Ok(contenders)
+}
+
+/// Adds ten clients and five servers.
+fn grow(lab: &mut Lab, mut contender: Contender, namespace: &'static str) -> anyhow::Result<Contender> {
+    let home = &mut lab.clusters[0];
+    for number in 0..10 {
+        let name = format!("{}{number}", contender.client.name);
+        contender.more_clients.push(home.add_pod(PodSpec { namespace, ..PodSpec::new(&name, 0) })?);
+    }
+    for number in 0..5 {
+        let name = format!("{}{number}", contender.server.name);
+        let server = home.add_pod(PodSpec { namespace, ..PodSpec::new(&name, contender.site.1) })?;
+        contender.processes.push(programs::nginx(&server, HTTP, r#"return 200 "ok\n";"#)?);
+        let service =
+            (namespace == ENROLLED).then(|| home.add_service(ENROLLED, &name, &[(HTTP, HTTP)], true));
+        let address = service.unwrap_or(Ok(server.ip))?;
+        contender.more_servers.push((server, address));
+    }
+    Ok(contender)
 }
 
 pub fn http(lab: &mut Lab) -> anyhow::Result<Vec<Contender>> {
@@ -133,7 +194,9 @@ fn pair(
         name: family.into(),
         family,
         site,
-        tunnel_end: None,
+        tunnel_ends: Vec::new(),
+        more_clients: Vec::new(),
+        more_servers: Vec::new(),
         address: server.ip,
         client,
         server,
@@ -152,8 +215,8 @@ fn causeway(lab: &mut Lab, site: Site, label: &str) -> anyhow::Result<Contender>
     let proxies = [Site(0, 0), site].map(|Site(cluster, node)| &lab.clusters[cluster].nodes[node].proxy);
     Ok(Contender {
         address,
-        proxies: proxies.iter().filter_map(|proxy| proxy.id()).collect(),
-        tunnel_end: Some(proxies[0].host.clone()),
+        proxies: BTreeSet::from_iter(proxies.iter().filter_map(|proxy| proxy.id())).into_iter().collect(),
+        tunnel_ends: vec![proxies[0].host.clone()],
         ..contender
     })
 }

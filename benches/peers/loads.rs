@@ -1,17 +1,20 @@
-//! The loads within a cluster, all made by wrk and iperf3, and the figures that each gives.
+//! The loads within a cluster, and the figures that each gives.
 
 use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use causeway_lab::{Host, eventually, output, programs};
+use causeway_lab::{Host, eventually, output, programs, usage};
 
+use crate::callers;
 use crate::contenders::{Contender, HTTP, IPERF};
 
 pub struct Figure {
     pub unit: &'static str,
     pub higher_is_better: bool,
+    /// What it is with no mesh is taken off.
+    pub is_added: bool,
 }
 
 pub struct Load {
@@ -20,57 +23,78 @@ pub struct Load {
     /// The share of packets lost between the regions.
     pub loss: f64,
     /// Given the seconds to spend.
-    pub measure: fn(&Contender, usize) -> anyhow::Result<Vec<f64>>,
+    pub measure: Measure,
 }
 
 pub const fn more(unit: &'static str) -> Figure {
-    Figure { unit, higher_is_better: true }
+    Figure { unit, higher_is_better: true, is_added: false }
 }
 
 pub const fn less(unit: &'static str) -> Figure {
-    Figure { unit, higher_is_better: false }
+    Figure { higher_is_better: false, ..more(unit) }
+}
+
+const fn added(unit: &'static str) -> Figure {
+    Figure { is_added: true, ..less(unit) }
 }
 
 pub const KEEP_ALIVE: &str = "Connection: keep-alive";
 
 pub const RATE: &[Figure] = &[more("requests/s"), less("CPU µs/request")];
-pub const LATENCY: &[Figure] = &[less("p50 µs"), less("p99 µs")];
+pub const LATENCY: &[Figure] = &[added("added p50 µs"), added("added p99 µs")];
+const NEW: &[Figure] = &[more("connections/s"), less("CPU µs/connection")];
+const BULK: &[Figure] = &[more("Gbit/s"), less("CPU ms/GB")];
+/// The load that is measured only once.
+pub const MEMORY: &str = "memory";
 
-pub static LOADS: [Load; 6] = [
-    Load {
-        name: "64 connections",
-        figures: RATE,
-        loss: 0.0,
-        measure: |through, seconds| rate(through, seconds, 64, "/", KEEP_ALIVE),
-    },
-    Load {
-        name: "100 KB replies",
-        figures: RATE,
-        loss: 0.0,
-        measure: |through, seconds| rate(through, seconds, 16, "/100000", KEEP_ALIVE),
-    },
-    Load {
-        name: "new connections",
-        figures: &[more("connections/s"), less("CPU µs/connection")],
-        loss: 0.0,
-        measure: |through, seconds| rate(through, seconds, 32, "/", "Connection: close"),
-    },
-    Load {
-        name: "1 connection",
-        figures: LATENCY,
-        loss: 0.0,
-        measure: |through, seconds| latency(through, seconds, 0),
-    },
-    Load {
-        name: "1 beside 100 stalled",
-        figures: LATENCY,
-        loss: 0.0,
-        measure: |through, seconds| latency(through, seconds, 100),
-    },
-    Load { name: "bulk, 1 stream", figures: &[more("Gbit/s"), less("CPU ms/GB")], loss: 0.0, measure: bulk },
+type Measure = fn(&Contender, usize) -> anyhow::Result<Vec<f64>>;
+
+pub const fn load(name: &'static str, figures: &'static [Figure], measure: Measure) -> Load {
+    Load { name, figures, loss: 0.0, measure }
+}
+
+pub static LOADS: [Load; 10] = [
+    load(
+        MEMORY,
+        &[less("MB at rest"), less("KB/idle connection"), less("MB after a burst")],
+        callers::memory,
+    ),
+    load("1 connection", RATE, small::<1>),
+    load("64 connections", RATE, small::<64>),
+    load("1,000 connections", RATE, small::<1000>),
+    load("100 KB replies", RATE, large),
+    load("2,000 requests/s", LATENCY, callers::fixed_rate),
+    load("1 beside 100 stalled", LATENCY, |through, seconds| latency(through, seconds, 100)),
+    load("new connections", NEW, new_connections),
+    load("bulk, 1 stream", BULK, bulk::<1>),
+    load("bulk, 16 streams", BULK, bulk::<16>),
 ];
 
-pub fn rate(
+pub static SAME_NODE: [Load; 4] = [
+    load("same node: 64 connections", RATE, small::<64>),
+    load("same node: 2,000 requests/s", LATENCY, callers::fixed_rate),
+    load("same node: new connections", NEW, new_connections),
+    load("same node: bulk", BULK, bulk::<1>),
+];
+
+pub static MANY_PAIRS: [Load; 2] = [
+    load("50 pairs, warm", RATE, callers::warm_pairs),
+    load("50 pairs, cold", &[less("ms to the last reply"), less("CPU µs/pair")], callers::cold_pairs),
+];
+
+pub fn small<const CONNECTIONS: u32>(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
+    rate(contender, seconds, CONNECTIONS, "/", KEEP_ALIVE)
+}
+
+pub fn large(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
+    rate(contender, seconds, 16, "/100000", KEEP_ALIVE)
+}
+
+fn new_connections(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
+    rate(contender, seconds, 32, "/", "Connection: close")
+}
+
+fn rate(
     contender: &Contender,
     seconds: usize,
     connections: u32,
@@ -82,21 +106,28 @@ pub fn rate(
     Ok(vec![requests * 1e6 / microseconds, (cpu_seconds(contender)? - before) * 1e6 / requests])
 }
 
-pub fn latency(contender: &Contender, seconds: usize, stalled_readers: usize) -> anyhow::Result<Vec<f64>> {
+fn latency(contender: &Contender, seconds: usize, stalled_readers: usize) -> anyhow::Result<Vec<f64>> {
     let _stalled = stall(contender, stalled_readers)?;
     Ok(wrk(contender, seconds, 1, "/", KEEP_ALIVE)?[2..].into())
 }
 
-fn bulk(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
+fn bulk<const STREAMS: u32>(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
     let before = cpu_seconds(contender)?;
-    let (rate, bytes) = iperf(contender, seconds, 0)?;
+    let (rate, bytes) = iperf(contender, seconds, 0, STREAMS)?;
     Ok(vec![rate / 1e9, (cpu_seconds(contender)? - before) * 1e12 / bytes])
 }
 
 /// The bits a second, and the bytes, that arrived once `warm_up` seconds had passed.
-pub fn iperf(contender: &Contender, seconds: usize, warm_up: usize) -> anyhow::Result<(f64, f64)> {
-    let line =
-        format!("--json --client {} --port {IPERF} --time {seconds} --omit {warm_up}", contender.address);
+pub fn iperf(
+    contender: &Contender,
+    seconds: usize,
+    warm_up: usize,
+    streams: u32,
+) -> anyhow::Result<(f64, f64)> {
+    let line = format!(
+        "--json --client {} --port {IPERF} --time {seconds} --omit {warm_up} --parallel {streams}",
+        contender.address
+    );
     // Its server takes a moment between one test and the next.
     eventually("iperf3", || {
         let report: serde_json::Value =
@@ -143,11 +174,5 @@ fn bytes_received(host: &Host) -> anyhow::Result<u64> {
 
 /// User and system time of the contender's proxies.
 pub fn cpu_seconds(contender: &Contender) -> anyhow::Result<f64> {
-    let clock =
-        |pid: &u32| nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid.cast_signed()))?.now();
-    Ok(contender
-        .proxies
-        .iter()
-        .map(|pid| clock(pid).map(|time| Duration::from(time).as_secs_f64()))
-        .sum::<Result<f64, _>>()?)
+    contender.proxies.iter().map(|id| usage::cpu(*id).map(|time| time.as_secs_f64())).sum()
 }

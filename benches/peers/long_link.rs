@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
-use causeway_lab::{Conditions, output};
+use causeway_lab::Conditions;
 
 use crate::contenders::{Contender, HTTP};
 use crate::loads::{Figure, KEEP_ALIVE, Load, iperf, less, more, wrk};
@@ -42,13 +42,9 @@ pub static LOADS: [Load; 6] = [
 fn first_reply(contender: &Contender, _: usize) -> anyhow::Result<Vec<f64>> {
     let round_trips = || anyhow::Ok(fetch(contender, 0)?.div_duration_f64(LINK.round_trip));
     let warm = round_trips()?;
-    if let Some(host) = &contender.tunnel_end {
-        let filter = "-HKt state established ( dport = :15443 or dport = :15008 )";
-        output(host.command("ss").args(filter.split(' ')))?;
-        std::thread::sleep(Duration::from_millis(500));
-    }
+    contender.kill_tunnels()?;
     let cold = round_trips()?;
-    ensure!(contender.tunnel_end.is_none() || cold > warm + 0.5, "`ss --kill` left its tunnel open");
+    ensure!(contender.tunnel_ends.is_empty() || cold > warm + 0.5, "`ss --kill` left its tunnel open");
     Ok(vec![warm, cold])
 }
 
@@ -62,7 +58,7 @@ fn downloads(contender: &Contender, _: usize) -> anyhow::Result<Vec<f64>> {
 }
 
 fn bulk(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
-    Ok(vec![iperf(contender, seconds.max(PROBE_CYCLE), WARM_UP)?.0 / 1e6])
+    Ok(vec![iperf(contender, seconds.max(PROBE_CYCLE), WARM_UP, 1)?.0 / 1e6])
 }
 
 fn calls(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
@@ -72,7 +68,7 @@ fn calls(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
 
 fn calls_beside_bulk(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
     std::thread::scope(|scope| {
-        let bulk = scope.spawn(|| iperf(contender, seconds, WARM_UP));
+        let bulk = scope.spawn(|| iperf(contender, seconds, WARM_UP, 1));
         let times = calls(contender, seconds);
         bulk.join().expect("iperf does not panic").and(times)
     })

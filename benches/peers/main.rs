@@ -5,6 +5,7 @@
 //! `BENCH_SECONDS` set the effort, and `BENCH_ONLY` keeps the loads whose name contains any of its parts, between `|`.
 //! `BENCH_TRANSPORT` sets the transport between regions.
 
+mod callers;
 mod contenders;
 mod envoy;
 mod loads;
@@ -20,7 +21,7 @@ use causeway_lab::bench::{self, setting};
 use causeway_lab::{Conditions, Lab, Plan};
 
 use crate::contenders::Contender;
-use crate::loads::{LOADS, Load};
+use crate::loads::{LOADS, Load, MANY_PAIRS, MEMORY, SAME_NODE};
 
 fn main() -> anyhow::Result<()> {
     let programs = [
@@ -52,14 +53,18 @@ fn run() -> anyhow::Result<()> {
     };
 
     type SetUp = fn(&mut Lab) -> anyhow::Result<Vec<Contender>>;
-    for (loads, set_up) in
-        [(wanted(&LOADS), contenders::near as SetUp), (wanted(&requests::LOADS), contenders::http)]
-    {
+    for (loads, set_up) in [
+        (wanted(&LOADS), contenders::near as SetUp),
+        (wanted(&SAME_NODE), contenders::same_node),
+        (wanted(&MANY_PAIRS), contenders::many_pairs),
+        (wanted(&requests::LOADS), contenders::http),
+    ] {
         if loads.is_empty() {
             continue;
         }
         let contenders = set_up(&mut lab)?;
         let runs = (0..rounds).flat_map(|round| (0..loads.len()).map(move |row| (round, row)));
+        let runs = runs.filter(|(round, row)| *round == 0 || loads[*row].name != MEMORY);
         compare(&mut lab, &contenders, &loads, runs, seconds)?;
     }
     let loads = wanted(&long_link::LOADS);

@@ -26,8 +26,14 @@ pub fn print(contenders: &[Contender], loads: &[&Load], samples: &BTreeMap<(usiz
 
     for &(row, figure, _) in samples.keys().filter(|(.., column)| *column == 0) {
         let (load, kind) = (loads[row], &loads[row].figures[figure]);
-        let summaries: Vec<_> =
-            (0..contenders.len()).map(|column| Summary::of(&samples[&(row, figure, column)])).collect();
+        let unmeshed = if kind.is_added { Summary::of(&samples[&(row, figure, 0)]).median } else { 0.0 };
+        let summary = |column| {
+            let taken_off = if column == 0 { 0.0 } else { unmeshed };
+            Summary::of(&Vec::from_iter(
+                samples[&(row, figure, column)].iter().map(|sample| sample - taken_off),
+            ))
+        };
+        let summaries: Vec<_> = (0..contenders.len()).map(summary).collect();
         let best = |family: &str| {
             let medians = contenders
                 .iter()
@@ -38,7 +44,7 @@ pub fn print(contenders: &[Contender], loads: &[&Load], samples: &BTreeMap<(usiz
         };
         let cells = summaries
             .iter()
-            .map(|summary| if summary.median > 0.0 { summary.to_string() } else { String::new() });
+            .map(|summary| if summary.median != 0.0 { summary.to_string() } else { String::new() });
         let ratios = peers.iter().map(|peer| format!("{:.2}x", best("Causeway") / best(peer)));
         table.add_row([load.name.into(), kind.unit.into()].into_iter().chain(cells).chain(ratios));
     }

@@ -39,18 +39,30 @@ pub fn binary() -> Option<OsString> {
 }
 
 pub fn start(lab: &mut Lab, contender: &mut Contender, binary: &OsStr, threads: u8) -> anyhow::Result<()> {
-    (contender.address, contender.tunnel_end) =
-        (Ipv4Addr::new(10, 96, 9, 1), Some(contender.client.host.clone()));
+    contender.address = Ipv4Addr::new(10, 96, 9, 1);
+    (2..).zip(&mut contender.more_servers).for_each(|(last, (_, to))| *to = Ipv4Addr::new(10, 96, 9, last));
+    let more_servers = contender.more_servers.iter().map(|(pod, address)| (pod, *address));
+    let servers: Vec<_> = more_servers.chain([(&contender.server, contender.address)]).collect();
+    let clients: Vec<_> = contender.more_clients.iter().chain([&contender.client]).collect();
+    contender.tunnel_ends = clients.iter().map(|pod| pod.host.clone()).collect();
+    let mut nodes = vec![(Site(0, 0), clients.clone()), (contender.site, Vec::new())];
+    nodes.dedup_by_key(|(site, _)| *site);
+    let far_node = nodes.len() - 1;
+    nodes[far_node].1.extend(servers.iter().map(|(pod, _)| *pod));
+
     let ports = json!({HTTP.to_string(): HTTP, IPERF.to_string(): IPERF});
-    let workload = |pod: &Pod, node, services| {
+    let workload = |pod: &Pod, node: usize, services| {
         json!({
             "uid": pod.name, "name": pod.name, "namespace": "bench", "serviceAccount": pod.name, "trustDomain": "cluster.local",
-            "workloadIps": [pod.ip], "protocol": "HBONE", "node": node, "services": services,
+            "workloadIps": [pod.ip], "protocol": "HBONE", "node": format!("n{node}"), "services": services,
         })
     };
+    let serving =
+        servers.iter().map(|(pod, _)| workload(pod, far_node, json!({format!("bench/{}", pod.name): ports})));
+    let service = |(Pod { name, .. }, address): &(&Pod, Ipv4Addr)| json!({"name": name, "namespace": "bench", "hostname": name, "vips": [format!("/{address}")], "ports": ports});
     let model = json!({
-        "workloads": [workload(&contender.client, "n0", json!({})), workload(&contender.server, "n1", json!({"bench/server": ports}))],
-        "services": [{"name": "server", "namespace": "bench", "hostname": "server", "vips": [format!("/{}", contender.address)], "ports": ports}],
+        "workloads": Vec::from_iter(clients.iter().map(|pod| workload(pod, 0, json!({}))).chain(serving)),
+        "services": Vec::from_iter(servers.iter().map(service)),
     });
     // It reads YAML, where a port used as a key must be a number.
     let model = [HTTP, IPERF].iter().fold(serde_json::to_string_pretty(&model)?, |text, port| {
@@ -59,11 +71,10 @@ pub fn start(lab: &mut Lab, contender: &mut Contender, binary: &OsStr, threads: 
     let model_path = path(format!("{}.yaml", contender.client.name));
     fs::write(&model_path, model)?;
 
-    let ends = [(&contender.client, Site(0, 0)), (&contender.server, contender.site)];
-    for (node, (pod, site)) in ends.into_iter().enumerate() {
+    for (node, (site, pods)) in nodes.into_iter().enumerate() {
         let home = lab.clusters[site.0].add_pod(PodSpec {
             namespace: UNENROLLED,
-            ..PodSpec::new(&format!("{}proxy", pod.name), site.1)
+            ..PodSpec::new(&format!("{}proxy", pods[0].name), site.1)
         })?;
         let socket_path = path(format!("{}.sock", home.name));
         let agent = Socket::new(Domain::UNIX, Type::SEQPACKET, None)?;
@@ -79,29 +90,29 @@ pub fn start(lab: &mut Lab, contender: &mut Contender, binary: &OsStr, threads: 
         let process = home.spawn("env", environment.split(' ').map(OsStr::new).chain([binary]))?;
         contender.proxies.push(process.id());
         contender.processes.push(process);
-        pod.nft(RULES)?;
-        pod.ip(ROUTES)?;
+        pods.iter().try_for_each(|pod| pod.nft(RULES).and_then(|()| pod.ip(ROUTES)))?;
         let session = agent.accept().context("ztunnel did not connect")?.0;
-        enrol(&session, pod)?;
+        enrol(&session, &pods)?;
         // ztunnel keeps the pod only while its agent stays connected.
         std::mem::forget(session);
     }
     Ok(())
 }
 
-/// Sends AddWorkload, with the pod's namespace, and SnapshotSent. Each message from ztunnel is read and ignored.
-fn enrol(mut session: &Socket, pod: &Pod) -> anyhow::Result<()> {
+/// Sends AddWorkload with each pod's namespace, and SnapshotSent. Each message from ztunnel is read and ignored.
+fn enrol(mut session: &Socket, pods: &[&Pod]) -> anyhow::Result<()> {
     let field = |number: u8, value: &[u8]| [&[number << 3 | 2, value.len() as u8], value].concat();
-    let name = pod.name.as_bytes();
-    let workload =
-        [field(1, name), field(2, &[field(1, name), field(2, b"bench"), field(3, name)].concat())].concat();
-    let netns = File::open(&pod.netns)?;
-    let descriptors = [netns.as_raw_fd()];
-    for (message, rights) in
-        [(field(1, &workload), &[ControlMessage::ScmRights(&descriptors)][..]), (field(3, &[]), &[])]
-    {
+    let mut send = |message: Vec<u8>, rights: &[ControlMessage<'_>]| {
         anyhow::ensure!(session.read(&mut [0; 1024])? > 0, "ztunnel hung up");
-        sendmsg::<()>(session.as_raw_fd(), &[IoSlice::new(&message)], rights, MsgFlags::empty(), None)?;
+        Ok(sendmsg::<()>(session.as_raw_fd(), &[IoSlice::new(&message)], rights, MsgFlags::empty(), None)
+            .map(drop)?)
+    };
+    for pod in pods {
+        let (name, netns) = (pod.name.as_bytes(), File::open(&pod.netns)?);
+        let workload =
+            [field(1, name), field(2, &[field(1, name), field(2, b"bench"), field(3, name)].concat())]
+                .concat();
+        send(field(1, &workload), &[ControlMessage::ScmRights(&[netns.as_raw_fd()])])?;
     }
-    Ok(())
+    send(field(3, &[]), &[])
 }

@@ -15,6 +15,7 @@ mod revoked;
 mod root;
 mod rotation;
 mod secret;
+mod signatures;
 mod signer;
 pub mod tls;
 mod verify;

@@ -9,7 +9,7 @@ use webpki::{EndEntityCert, KeyUsage};
 
 use crate::profile::Fields;
 use crate::secret::{REVOKED, ROOTS};
-use crate::{Error, InvalidId, Revoked, Serial, SpiffeId, files, tls};
+use crate::{Error, InvalidId, Revoked, Serial, SpiffeId, files, signatures};
 
 /// What a verified chain says about its holder.
 #[derive(Debug, Clone, PartialEq)]
@@ -128,11 +128,10 @@ impl Roots {
         let current = self.roots.iter().filter(|root| root.expires > now);
         let anchors: Vec<_> = current.clone().map(|root| root.anchor.clone()).collect();
         let time = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
-        let algorithms = tls::provider().signature_verification_algorithms.all;
         let end_entity = EndEntityCert::try_from(leaf)?;
         // An SVID that has extended key usage has both kinds, so one check serves clients and servers.
         let path = end_entity.verify_for_usage(
-            algorithms,
+            signatures::algorithms(),
             &anchors,
             offered,
             time,

@@ -95,7 +95,7 @@ impl Capture {
         if !captured_before {
             let before = capture
                 .netns
-                .enter(sockets::connections)?
+                .enter(|| sockets::connections(families.len()))?
                 .into_iter()
                 .filter(|(_, to)| to.is_ipv4() || families.len() > 1)
                 .map(|(from_port, to)| Element::Before { from_port, to });
@@ -147,7 +147,7 @@ impl Capture {
             self.route_inward()?;
             rules::apply(terms, &self.listeners, prober.as_deref().unwrap_or_default())?;
             match terms.door.as_ref().is_some_and(|door| door.enforced) {
-                true => rules::shut(&sockets::ports_with_callers()?),
+                true => rules::shut(&sockets::ports_with_callers(self.listeners.len())?),
                 false => Ok(()),
             }
         })?;

@@ -53,14 +53,18 @@ pub(crate) fn listen(loopback: IpAddr) -> io::Result<Socket> {
 }
 
 /// The local port and remote address of each connection in the calling thread's namespace.
-pub(crate) fn connections() -> io::Result<Vec<(u16, SocketAddr)>> {
+pub(crate) fn connections(own_listeners: usize) -> io::Result<Vec<(u16, SocketAddr)>> {
     let connected = |entry: &Entry| entry.state != SYN_SENT && entry.state != LISTEN;
-    Ok(table()?.into_iter().filter(connected).filter_map(|entry| Some((entry.port, entry.remote?))).collect())
+    Ok(table(own_listeners)?
+        .into_iter()
+        .filter(connected)
+        .filter_map(|entry| Some((entry.port, entry.remote?)))
+        .collect())
 }
 
 /// The listening ports that have accepted a connection which is still open.
-pub(crate) fn ports_with_callers() -> io::Result<BTreeSet<u16>> {
-    let table = table()?;
+pub(crate) fn ports_with_callers(own_listeners: usize) -> io::Result<BTreeSet<u16>> {
+    let table = table(own_listeners)?;
     let ports = |listening| -> BTreeSet<_> {
         table.iter().filter(|entry| (entry.state == LISTEN) == listening).map(|entry| entry.port).collect()
     };
@@ -76,11 +80,28 @@ struct Entry {
     state: u8,
 }
 
-fn table() -> io::Result<Vec<Entry>> {
-    let v4 = std::fs::read_to_string("/proc/thread-self/net/tcp")?;
-    // Java and others use IPv6 sockets for IPv4. The file is missing where IPv6 is switched off.
-    let v6 = std::fs::read_to_string("/proc/thread-self/net/tcp6").unwrap_or_default();
-    Ok(v4.lines().chain(v6.lines()).filter_map(entry).collect())
+/// Reading it walks the whole node's sockets, which takes tens of milliseconds. A new pod is spared that.
+fn table(own_listeners: usize) -> io::Result<Vec<Entry>> {
+    // Java and others use IPv6 sockets for IPv4. That file is missing where IPv6 is switched off.
+    let both_families = |name| {
+        let read = |suffix| std::fs::read_to_string(format!("/proc/thread-self/net/{name}{suffix}"));
+        io::Result::Ok(read("")? + &read("6").unwrap_or_default())
+    };
+    if count(&both_families("sockstat")?) == own_listeners {
+        return Ok(Vec::new());
+    }
+    Ok(both_families("tcp")?.lines().filter_map(entry).collect())
+}
+
+/// The TCP sockets that are listening, connected or in TIME-WAIT.
+fn count(sockstat: &str) -> usize {
+    let words: Vec<_> =
+        sockstat.lines().filter(|line| line.starts_with("TCP")).flat_map(str::split_whitespace).collect();
+    words
+        .windows(2)
+        .filter(|pair| ["inuse", "tw"].contains(&pair[0]))
+        .filter_map(|pair| pair[1].parse::<usize>().ok())
+        .sum()
 }
 
 fn entry(line: &str) -> Option<Entry> {

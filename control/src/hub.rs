@@ -6,21 +6,26 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use causeway_model::{ClusterName, Delta, Export, Inventory, Mesh, Name, PodUid, Settings, Workload};
 use causeway_wire::channel::Encoded;
 use causeway_wire::control::FromController;
-use tokio::sync::broadcast;
+use tokio::sync::{Notify, broadcast, watch};
 
 use crate::store::Trials;
 
 /// A session that falls further behind than this starts again from a snapshot.
-const BACKLOG: usize = 1024;
+const BACKLOG: usize = 16_384;
 
 pub struct Hub {
     cluster: ClusterName,
     state: Mutex<State>,
     updates: broadcast::Sender<Arc<Update>>,
+    /// The latest. All who ask while one is being made share the next.
+    snapshot: watch::Sender<Option<Arc<Update>>>,
+    snapshot_wanted: Notify,
 }
 
 #[derive(Default)]
 struct State {
+    /// How many updates there have been.
+    version: u64,
     settings: Option<Arc<Settings>>,
     trials: Arc<Trials>,
     /// The peers whose news is current.
@@ -30,6 +35,7 @@ struct State {
 }
 
 pub struct Update {
+    version: u64,
     pub delta: Arc<Delta>,
     /// Encoded once for all proxies.
     pub encoded: Encoded,
@@ -51,7 +57,8 @@ pub fn mesh_of(cluster: &ClusterName, snapshot: &Delta) -> Mesh {
 
 impl Hub {
     pub fn new(cluster: ClusterName) -> Self {
-        Self { cluster, state: Mutex::default(), updates: broadcast::Sender::new(BACKLOG) }
+        let (state, snapshot, snapshot_wanted) = Default::default();
+        Self { cluster, state, updates: broadcast::Sender::new(BACKLOG), snapshot, snapshot_wanted }
     }
 
     pub fn publish_local(&self, delta: Delta, trials: Trials) {
@@ -68,7 +75,9 @@ impl Hub {
         // Sent under the lock, so that a new follower's snapshot and its updates neither overlap nor leave a gap.
         let mut state = self.lock();
         state.trials = trials.unwrap_or(state.trials.clone());
-        let update = Arc::new(Update { delta, encoded, trials: state.trials.clone() });
+        state.version += 1;
+        let update =
+            Arc::new(Update { version: state.version, delta, encoded, trials: state.trials.clone() });
         state.settings = update.delta.settings.clone().or(state.settings.take());
         state.clusters.entry(cluster.clone()).or_default().apply(&update.delta);
         state.connected.insert(cluster.clone());
@@ -98,19 +107,34 @@ impl Hub {
     }
 
     pub fn model(&self) -> Delta {
-        self.snapshot().0
+        self.lock().model()
     }
 
     pub fn follow(&self) -> Follower<'_> {
-        Follower { hub: self, updates: None }
+        Follower { hub: self, updates: self.updates.subscribe(), progress: Progress::Lost }
     }
 
-    fn snapshot(&self) -> (Delta, Arc<Trials>, broadcast::Receiver<Arc<Update>>) {
+    /// Followers get nothing until this runs.
+    pub async fn make_snapshots(self: Arc<Self>) {
+        loop {
+            self.snapshot_wanted.notified().await;
+            let hub = self.clone();
+            let _ = tokio::task::spawn_blocking(move || hub.refresh_snapshot()).await;
+        }
+    }
+
+    fn refresh_snapshot(&self) {
         let state = self.lock();
-        let replaces = state.clusters.keys().cloned().collect();
-        let mut snapshot = Delta { replaces, settings: state.settings.clone(), ..Delta::default() };
-        state.clusters.values().for_each(|inventory| Inventory::default().diff(inventory, &mut snapshot));
-        (snapshot, state.trials.clone(), self.updates.subscribe())
+        if self.snapshot.borrow().as_ref().is_none_or(|latest| latest.version < state.version) {
+            let (version, delta, trials) = (state.version, Arc::new(state.model()), state.trials.clone());
+            drop(state);
+            self.snapshot.send_replace(Some(Arc::new(Update {
+                version,
+                encoded: encode(&delta),
+                delta,
+                trials,
+            })));
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -118,22 +142,98 @@ impl Hub {
     }
 }
 
+impl State {
+    fn model(&self) -> Delta {
+        let replaces = self.clusters.keys().cloned().collect();
+        let mut model = Delta { replaces, settings: self.settings.clone(), ..Delta::default() };
+        self.clusters.values().for_each(|inventory| Inventory::default().diff(inventory, &mut model));
+        model
+    }
+}
+
 pub struct Follower<'a> {
     hub: &'a Hub,
-    updates: Option<broadcast::Receiver<Arc<Update>>>,
+    updates: broadcast::Receiver<Arc<Update>>,
+    progress: Progress,
+}
+
+/// Each with a version.
+#[derive(Clone, Copy)]
+enum Progress {
+    Lost,
+    /// An older snapshot could undo what its node has already been told.
+    Awaits(u64),
+    Has(u64),
 }
 
 impl Follower<'_> {
     /// A snapshot first, then each change. Nothing is lost if this is cancelled.
     pub async fn next(&mut self) -> Arc<Update> {
-        if let Some(updates) = &mut self.updates
-            && let Ok(update) = updates.recv().await
-        {
-            return update;
+        loop {
+            let update = match self.progress {
+                Progress::Lost => {
+                    let state = self.hub.lock();
+                    (self.updates, self.progress) =
+                        (self.hub.updates.subscribe(), Progress::Awaits(state.version));
+                    self.hub.snapshot_wanted.notify_one();
+                    continue;
+                }
+                Progress::Awaits(version) => {
+                    let mut snapshots = self.hub.snapshot.subscribe();
+                    let fresh = snapshots
+                        .wait_for(|latest| latest.as_ref().is_some_and(|one| one.version >= version));
+                    fresh.await.ok().and_then(|latest| latest.clone())
+                }
+                Progress::Has(version) => match self.updates.recv().await {
+                    Ok(update) if update.version <= version => continue,
+                    received => received.ok(),
+                },
+            };
+            self.progress = update.as_ref().map_or(Progress::Lost, |update| Progress::Has(update.version));
+            if let Some(update) = update {
+                return update;
+            }
         }
-        let (snapshot, trials, updates) = self.hub.snapshot();
-        self.updates = Some(updates);
-        let delta = Arc::new(snapshot);
-        Arc::new(Update { encoded: encode(&delta), delta, trials })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn change(hub: &Hub, namespace: &str) {
+        let settings =
+            Settings { enrolled_namespaces: [namespace.parse().unwrap()].into(), ..Settings::default() };
+        hub.publish_local(Delta { settings: Some(settings.into()), ..Delta::default() }, Trials::new());
+    }
+
+    /// Whether it is a snapshot, and which change it shows.
+    fn heard(follower: &mut Follower<'_>) -> Option<(bool, String)> {
+        let Update { delta, .. } = &*follower.next().now_or_never()?;
+        Some((!delta.replaces.is_empty(), delta.settings.as_ref()?.enrolled_namespaces.first()?.to_string()))
+    }
+
+    #[test]
+    fn followers_share_a_snapshot_that_is_no_older_than_they_are() {
+        let hub = Hub::new("uksouth".parse().unwrap());
+        change(&hub, "a");
+        hub.refresh_snapshot();
+        change(&hub, "b");
+        let (mut one, mut other) = (hub.follow(), hub.follow());
+        assert_eq!(heard(&mut one), None);
+        change(&hub, "c");
+        assert_eq!(heard(&mut other), None);
+        hub.refresh_snapshot();
+        change(&hub, "d");
+        let [first, second] = [&mut one, &mut other].map(|follower| follower.next().now_or_never().unwrap());
+        assert!(Arc::ptr_eq(&first, &second) && first.version == 3);
+        assert_eq!((heard(&mut one), heard(&mut one)), (Some((false, "d".into())), None));
+
+        (0..=BACKLOG).for_each(|number| change(&hub, &format!("n{number}")));
+        assert_eq!(heard(&mut one), None);
+        hub.refresh_snapshot();
+        assert_eq!(heard(&mut one), Some((true, format!("n{BACKLOG}"))));
     }
 }

@@ -21,6 +21,7 @@ mod proxies;
 mod rollout;
 mod routes;
 mod server;
+mod signing;
 mod store;
 mod tenants;
 mod translate;
@@ -52,7 +53,7 @@ struct Controller {
     heard: watch::Sender<authority::Heard>,
     cluster: Cluster,
     store: Mutex<Store>,
-    hub: hub::Hub,
+    hub: Arc<hub::Hub>,
     ledger: Ledger,
     sessions: server::Sessions,
     switchboard: admin::Switchboard,
@@ -90,7 +91,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         Store::new(config.cluster.clone(), config.checked_peers()?, config.ranges.clone(), own_namespace);
     store.heeds_foreign_policies = !config.ignore_foreign_policies;
     (store.compiles, store.canary_time) = (true, config.canary_time);
-    let hub = hub::Hub::new(config.cluster.clone());
+    let hub = Arc::new(hub::Hub::new(config.cluster.clone()));
+    tokio::spawn(hub.clone().make_snapshots());
     let controller = Arc::new(Controller {
         authority: watch::Sender::new(Arc::new(authority)),
         heard: watch::Sender::default(),

@@ -3,14 +3,13 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use causeway_model::{Delta, NodeName};
 use causeway_wire::channel::Channel;
-use causeway_wire::control::{FromController, FromProxy, Hello, Report, SignRequest, SignResponse};
+use causeway_wire::control::{FromController, FromProxy, Hello, Report};
 use causeway_wire::dial::PATIENCE;
-use causeway_wire::throttle::Throttle;
+use futures_util::FutureExt;
 use serde::de::IgnoredAny;
 use serde_json::json;
 use subtle::ConstantTimeEq;
@@ -19,6 +18,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::authority::Authority;
+use crate::signing::Orders;
 use crate::{Cluster, Controller, kubernetes};
 
 /// Returns the node that the proxy has proved to be on.
@@ -39,7 +39,7 @@ pub async fn identify(
 }
 
 pub async fn serve(
-    controller: &Controller,
+    controller: &Arc<Controller>,
     node: NodeName,
     channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
 ) -> anyhow::Result<Infallible> {
@@ -89,13 +89,13 @@ async fn pass_on(
 }
 
 async fn converse(
-    controller: &Controller,
+    controller: &Arc<Controller>,
     node: &NodeName,
     mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
     reports: watch::Sender<Option<Report>>,
 ) -> anyhow::Result<Infallible> {
-    let (mut updates, mut authority, log) =
-        (controller.hub.follow(), follow_authority(controller), Throttle::default());
+    let (mut updates, mut authority, mut orders) =
+        (controller.hub.follow(), follow_authority(controller), Orders::new(controller, node));
     let (witness, mut trials) = (controller.witness(), Vec::new());
     let (mut questions, mut asked, mut unanswered) = (controller.switchboard.open(node), 0, BTreeMap::new());
     channel.send(&next_trust(&mut authority).await).await?;
@@ -106,8 +106,10 @@ async fn converse(
                 continue;
             }
             update = updates.next() => {
-                channel.send_encoded(update.encoded.clone()).await?;
-                let own = update.trials.get(node).map_or(&[][..], Vec::as_slice);
+                let mut all = vec![update];
+                all.extend(std::iter::from_fn(|| updates.next().now_or_never()));
+                channel.send_encoded(Vec::from_iter(all.iter().map(|update| update.encoded.clone()))).await?;
+                let own = all[all.len() - 1].trials.get(node).map_or(&[][..], Vec::as_slice);
                 if own != trials {
                     trials = own.to_vec();
                     channel.send(&FromController { trials: Some(trials.clone()), ..FromController::default() }).await?;
@@ -121,7 +123,20 @@ async fn converse(
                 channel.send(&FromController { question: Some((asked, json!(question))), ..FromController::default() }).await?;
                 continue;
             }
-            message = channel.receive::<FromProxy>() => message.with_context(|| format!("node {node}"))?,
+            Some(draft) = orders.next() => {
+                // It must know of a root before it is given a certificate under it.
+                let (current, is_news) = {
+                    let latest = authority.borrow_and_update();
+                    (latest.clone(), latest.has_changed())
+                };
+                if is_news {
+                    channel.send(&trust_of(&current)).await?;
+                }
+                let signed = Some(orders.finish(draft?, &current));
+                channel.send(&FromController { signed, ..FromController::default() }).await?;
+                continue;
+            }
+            message = channel.receive::<FromProxy>(), if orders.has_room() => message.with_context(|| format!("node {node}"))?,
         };
         if message.report.is_some() {
             reports.send_replace(message.report);
@@ -132,17 +147,7 @@ async fn converse(
             let _ = unanswered.remove(&number).map(|reply| reply.send(answer));
         }
         message.notices.into_iter().for_each(|notice| controller.announce_notice(node, notice));
-        let Some(request) = message.sign else { continue };
-        // It must know of a root before it is given a certificate under it.
-        if authority.has_changed()? {
-            channel.send(&next_trust(&mut authority).await).await?;
-        }
-        let chain = sign(controller, node, &request).map_err(|error| format!("{error:#}"));
-        if let Err(reason) = &chain {
-            log.warn(format_args!("refused to sign: {reason}"));
-        }
-        let signed = Some(SignResponse { identity: request.identity, chain });
-        channel.send(&FromController { signed, ..FromController::default() }).await?;
+        message.sign.into_iter().for_each(|request| orders.place(request));
     }
 }
 
@@ -155,7 +160,11 @@ fn follow_authority(controller: &Controller) -> watch::Receiver<Arc<Authority>> 
 async fn next_trust(authority: &mut watch::Receiver<Arc<Authority>>) -> FromController {
     // The sender outlives every session.
     let _ = authority.changed().await;
-    FromController { trust: Some(authority.borrow_and_update().trust.clone()), ..FromController::default() }
+    trust_of(&authority.borrow_and_update())
+}
+
+fn trust_of(authority: &Authority) -> FromController {
+    FromController { trust: Some(authority.trust.clone()), ..FromController::default() }
 }
 
 /// A gateway has no node.
@@ -173,20 +182,4 @@ async fn authenticate(controller: &Controller, node: Option<&NodeName>, token: &
         path.display()
     );
     Ok(())
-}
-
-/// A node gets certificates only for the pods that are scheduled on it.
-fn sign(controller: &Controller, node: &NodeName, request: &SignRequest) -> anyhow::Result<String> {
-    let SignRequest { identity, pod, csr } = request;
-    let entitled = controller.hub.workload(pod).is_some_and(|found| {
-        let scheduled = controller
-            .store()
-            .pod(&identity.namespace, &found.name)
-            .is_some_and(|pod| pod.metadata.annotations.mirror.is_none());
-        scheduled && found.pod.node.name == *node && found.pod.identity == *identity
-    });
-    ensure!(entitled, "node {node} has no pod {pod} with identity {identity}");
-    let ca = &controller.authority().ca;
-    let id = ca.trust_domain().workload(identity.namespace.as_str(), identity.account.as_str())?;
-    Ok(ca.sign(csr, &id, Some(node.as_str()), SystemTime::now(), controller.config.certificate_lifetime)?)
 }

@@ -106,7 +106,10 @@ async fn greet(controller: &Controller, socket: TcpStream) -> anyhow::Result<Opt
     Ok(Some((Caller::Peer(peer.cluster.parse()?), Some(peer.lineage), Channel::new(stream, SMALL))))
 }
 
-async fn session(controller: &Controller, (caller, lineage, channel): Greeted) -> anyhow::Result<Infallible> {
+async fn session(
+    controller: &Arc<Controller>,
+    (caller, lineage, channel): Greeted,
+) -> anyhow::Result<Infallible> {
     let _open = controller.sessions.open(&caller)?;
     match caller {
         Caller::Proxy(node) => proxies::serve(controller, node, channel).await,

@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{recent_logs, require, sandbox};
 
@@ -14,6 +16,8 @@ pub fn main(programs: &[(&str, &str)], benchmark: impl FnOnce() -> anyhow::Resul
         std::process::exit(sandbox::rerun()?);
     }
     sandbox::settle_in()?;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
     benchmark().inspect_err(|_| eprint!("{}", recent_logs()))
 }
 
@@ -25,6 +29,12 @@ pub fn setting(name: &str, default: usize) -> anyhow::Result<usize> {
 /// The binary that `CAUSEWAY` names.
 pub fn binary(default: &str) -> std::io::Result<PathBuf> {
     std::path::absolute(std::env::var_os("CAUSEWAY").unwrap_or(default.into()))
+}
+
+pub fn percentile(times: &[Duration], percent: usize) -> Duration {
+    let mut sorted = times.to_vec();
+    sorted.sort();
+    sorted[sorted.len() * percent / 100]
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -47,7 +57,7 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { median, spread } = self;
         match median {
-            ..=0.0 => f.write_str("0"),
+            0.0 => f.write_str("0"),
             ..100.0 => write!(f, "{median:.1} ±{spread:.0}%"),
             _ => write!(f, "{median:.0} ±{spread:.0}%"),
         }

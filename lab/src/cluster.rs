@@ -5,6 +5,7 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use serde_json::{Value, json};
@@ -56,6 +57,8 @@ pub struct Pod {
     pub name: String,
     pub uid: String,
     pub ip: Ipv4Addr,
+    /// How long the plugin held it up.
+    pub plugin_time: Duration,
     pub(crate) app: String,
     pub(crate) namespace: &'static str,
     pub(crate) node: usize,
@@ -200,7 +203,7 @@ impl Cluster {
     pub fn add_pod(&mut self, spec: PodSpec<'_>) -> anyhow::Result<Pod> {
         let node = &mut self.nodes[spec.node];
         let ip = spec.ip.unwrap_or(Ipv4Addr::new(10, 244, spec.node as u8 + 1, node.next_pod));
-        node.next_pod += 1;
+        node.next_pod += u8::from(spec.ip.is_none());
         let host = Host::create(format!("{}.{}", self.name, spec.name), self.families)?;
         host.plug_into(&node.proxy.host, "cni0", ip, self.families)?;
         let uid = format!("{:032x}", fastrand::u128(..));
@@ -209,6 +212,7 @@ impl Cluster {
             name: spec.name.into(),
             uid,
             ip,
+            plugin_time: Duration::ZERO,
             app: spec.app.into(),
             namespace: spec.namespace,
             node: spec.node,
@@ -216,10 +220,11 @@ impl Cluster {
         };
         self.pods.push(pod.clone());
         self.publish()?;
+        let started = Instant::now();
         if let Err(error) = self.call_plugin("ADD", &pod) {
             return self.remove_pod(&pod).and(Err(error));
         }
-        pod.running = true;
+        (pod.running, pod.plugin_time) = (true, started.elapsed());
         self.pods.pop();
         self.pods.push(pod.clone());
         self.publish().map(|()| pod)
@@ -279,6 +284,11 @@ impl Cluster {
             app_protocols,
         });
         self.publish().map(|()| ip)
+    }
+
+    pub fn remove_last_service(&mut self) -> anyhow::Result<()> {
+        self.services.pop();
+        self.publish()
     }
 
     pub fn enrol(&mut self, namespace: &'static str, enrolled: bool) -> anyhow::Result<()> {

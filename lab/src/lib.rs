@@ -15,6 +15,7 @@ mod packet;
 pub mod programs;
 pub mod sandbox;
 mod tun;
+pub mod usage;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

@@ -1,6 +1,8 @@
 //! Real servers and clients, started in a pod or on a node.
 
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
+use std::num::NonZeroUsize;
 
 use anyhow::{Context, ensure};
 
@@ -26,6 +28,21 @@ pub fn await_port(pod: &Host, port: u16) -> anyhow::Result<()> {
     eventually(&format!("{} to listen on {port}", pod.name), || {
         Ok(pod.run(|| TcpStream::connect(("127.0.0.1", port))).map(drop)?)
     })
+}
+
+/// One request on a connection that stays open, to an nginx whose answer ends in `ok` and a new line.
+pub fn ask(mut stream: &TcpStream) -> io::Result<()> {
+    stream.write_all(b"GET / HTTP/1.1\r\nHost: lab\r\n\r\n")?;
+    let (mut answer, mut length) = ([0; 512], 0);
+    while !answer[..length].ends_with(b"ok\n") {
+        length +=
+            NonZeroUsize::new(stream.read(&mut answer[length..])?).ok_or(ErrorKind::UnexpectedEof)?.get();
+    }
+    Ok(())
+}
+
+pub fn scrape(host: &Host, port: u16) -> anyhow::Result<String> {
+    output(host.command("curl").args(["-sSf", "--noproxy", "*", &format!("http://127.0.0.1:{port}/metrics")]))
 }
 
 /// Has wrk print exact figures in place of its rounded ones.

@@ -16,7 +16,7 @@ pub fn workload(name: &str, ip: &str, enrolled: bool) -> Workload {
         ips: vec![ip.parse().unwrap()],
         enrolled,
         terminating: false,
-        labels: Labels::new(),
+        labels: Arc::default(),
         named_ports: Vec::new(),
         plaintext: None,
         foreign_policy: None,
@@ -34,7 +34,7 @@ pub fn service() -> Service {
         ports: vec![80],
         global: true,
         balancing: Balancing::default(),
-        selector: Labels::new(),
+        selector: Arc::default(),
         target_port_names: Vec::new(),
         traffic: None,
     }

@@ -9,6 +9,7 @@ mod affinity;
 pub mod balance;
 pub mod carriage;
 mod clusterset;
+mod compact;
 pub mod congestion;
 pub mod credit;
 mod denial;

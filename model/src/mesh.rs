@@ -369,6 +369,10 @@ impl Mesh {
         node.ipv6.filter(|_| self.lacks_ipv4).or(node.address)
     }
 
+    pub(crate) fn service_count(&self) -> usize {
+        self.slices.size()
+    }
+
     pub(crate) fn all_slices(&self) -> impl Iterator<Item = &Arc<Slice>> {
         self.slices.values().flatten()
     }

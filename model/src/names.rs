@@ -38,14 +38,14 @@ const UID: Syntax = Syntax {
 };
 
 impl Syntax {
-    fn check(&self, text: &str, role: &'static str) -> Result<Arc<str>, InvalidName> {
+    fn check<'a>(&self, text: &'a str, role: &'static str) -> Result<&'a str, InvalidName> {
         let edge = |c: char| c.is_ascii_alphanumeric();
         if text.len() <= self.max_len
             && text.starts_with(edge)
             && text.ends_with(edge)
             && text.bytes().all(self.inner)
         {
-            return Ok(text.into());
+            return Ok(text);
         }
         Err(InvalidName { text: text.chars().take(self.max_len + 1).collect(), role, rule: self.rule })
     }
@@ -67,14 +67,14 @@ macro_rules! name {
         impl FromStr for $type {
             type Err = InvalidName;
             fn from_str(text: &str) -> Result<Self, InvalidName> {
-                $syntax.check(text, $role).map(Self)
+                $syntax.check(text, $role).map(|text| Self(text.into()))
             }
         }
 
         impl TryFrom<String> for $type {
             type Error = InvalidName;
             fn try_from(text: String) -> Result<Self, InvalidName> {
-                text.parse()
+                $syntax.check(&text, $role).map(|text| Self(crate::compact::text(text)))
             }
         }
 

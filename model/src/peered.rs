@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -21,6 +22,11 @@ pub struct PeeredNetwork {
 }
 
 impl Mesh {
+    /// How long [`Self::peered_networks`] may go without being worked out again, so that its cost in a second is flat.
+    pub fn peered_networks_keep(&self) -> Duration {
+        Duration::from_millis(self.service_count() as u64)
+    }
+
     /// It costs as much as the mesh is large.
     pub fn peered_networks(&self) -> Vec<PeeredNetwork> {
         let mut nodes = BTreeMap::<_, BTreeSet<_>>::new();

@@ -11,7 +11,7 @@ use crate::http::Protocol;
 use crate::http::tenancy::TenantRouting;
 use crate::{
     ClusterName, Evacuation, HealthCheck, Identity, Labels, Name, Namespace, NodeName, Place, PlaintextRule,
-    PodUid, ServiceName, Traffic,
+    PodUid, ServiceName, Traffic, compact,
 };
 
 /// Applications see remote callers at addresses from this range. AKS bars it from pod, Service and VNet
@@ -119,11 +119,14 @@ pub struct Pod {
 pub struct Workload {
     pub pod: Pod,
     pub name: Name,
+    #[serde(deserialize_with = "compact::list")]
     pub ips: Vec<IpAddr>,
     pub enrolled: bool,
     pub terminating: bool,
-    pub labels: Labels,
+    #[serde(deserialize_with = "compact::labels")]
+    pub labels: Arc<Labels>,
     /// TCP ports only.
+    #[serde(deserialize_with = "compact::list")]
     pub named_ports: Vec<(String, u16)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plaintext: Option<Box<PlaintextRule>>,
@@ -147,6 +150,7 @@ impl Workload {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Service {
     pub name: ServiceName,
+    #[serde(deserialize_with = "compact::list")]
     pub cluster_ips: Vec<IpAddr>,
     /// External and load balancer addresses, whose other ports may belong to something else.
     pub shared_ips: Vec<IpAddr>,
@@ -158,7 +162,8 @@ pub struct Service {
     /// Whether callers may fail over to other clusters.
     pub global: bool,
     pub balancing: Balancing,
-    pub selector: Labels,
+    #[serde(deserialize_with = "compact::labels")]
+    pub selector: Arc<Labels>,
     /// Each `targetPort` that is a name, with the Service's own port.
     pub target_port_names: Vec<(String, u16)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -179,6 +184,7 @@ pub struct Balancing {
 pub struct Slice {
     pub key: SliceKey,
     pub ports: Vec<PortMapping>,
+    #[serde(deserialize_with = "compact::list")]
     pub endpoints: Vec<Endpoint>,
     pub audience: Audience,
     /// Whether it also stands behind the Service's ordinary address in other clusters.
@@ -238,9 +244,9 @@ pub struct Endpoint {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub topology: Option<Box<Topology>>,
     /// Without one, its cluster's name.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "compact::place")]
     pub region: Option<Place>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "compact::place")]
     pub zone: Option<Place>,
     /// Its ports that fail their health check.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 const QUANTUM: Duration = Duration::from_micros(40);
 /// Time in which the thread did not run is charged too, so debt is capped.
 const MOST_DEBT: Duration = Duration::from_micros(500);
-const REST: Duration = Duration::from_millis(1);
 /// How long a worker counts as shared after its last change of namespace.
 const SHARED_FOR: Duration = Duration::from_secs(1);
 
@@ -55,7 +54,29 @@ impl Credit {
         Self { used: self.used.saturating_sub(QUANTUM), ..self }
     }
 
+    /// Time in which it wanted nothing pays for as much work, so one that uses under half of the worker never waits.
     pub fn rested(self, now: Instant) -> Self {
-        if self.last_ran.is_some_and(|at| now < at + REST) { self } else { Self::default() }
+        let rest = self.last_ran.map_or(Duration::ZERO, |at| now.saturating_duration_since(at));
+        Self { used: self.used.saturating_sub(rest), last_ran: Some(now) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_one_that_works_more_than_it_rests_runs_out() {
+        let lasts = |work, rest| {
+            let (mut credit, mut now) = (Credit::default(), Instant::now());
+            (0..1000).all(|_| {
+                let (rested, started) = (credit.rested(now), now);
+                now += Duration::from_micros(work);
+                credit = rested.spent(started, now);
+                now += Duration::from_micros(rest);
+                rested.is_left()
+            })
+        };
+        assert_eq!([lasts(30, 30), lasts(300, 300), lasts(30, 29), lasts(1, 0)], [true, true, false, false]);
     }
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 pub const PING_AFTER: Duration = Duration::from_secs(4);
-/// Longer than [`PING_AFTER`] by more than any round trip, so a live tunnel always counts as heard.
+/// Longer than [`PING_AFTER`] by more than any round trip, so a tunnel pinged that often always counts as heard.
 const HEARD_LATELY: Duration = Duration::from_secs(5);
 /// Long enough for TCP to ride out a short outage with every stream intact.
 pub const DEAD_AFTER: Duration = Duration::from_secs(120);
@@ -16,13 +16,18 @@ const BUSY_FOR: Duration = Duration::from_millis(300);
 const DRAIN_PATIENCE: Duration = Duration::from_secs(8);
 const OPEN_PATIENCE: Duration = Duration::from_secs(30);
 
+/// How long a quiet tunnel goes unpinged. Up to 6,000 of them together cost 100 pings a second.
+pub fn ping_interval(tunnels: usize) -> Duration {
+    Duration::from_millis(10 * tunnels as u64).clamp(PING_AFTER, DEAD_AFTER / 2)
+}
+
 pub fn is_busy(active: Instant, now: Instant) -> bool {
     now < active + BUSY_FOR
 }
 
 /// Whether even a ping has gone unanswered.
-pub fn is_overdue(heard: Instant, spoke: Instant, now: Instant) -> bool {
-    !heard_lately(heard, now)
+pub fn is_overdue(heard: Instant, spoke: Instant, now: Instant, ping_after: Duration) -> bool {
+    now >= heard + ping_after + Duration::from_secs(1)
         || (spoke > heard + Duration::from_secs(2) && now > spoke + Duration::from_secs(1))
 }
 
@@ -111,19 +116,26 @@ impl Lifetime {
     }
 
     /// `spoke` is when this end last sent anything: the peer, too, takes silence for death. `used` is when the tunnel last carried a stream or was wanted as a standby.
-    pub fn upkeep(&self, now: Instant, heard: Instant, spoke: Instant, used: Instant) -> Upkeep {
+    pub fn upkeep(
+        &self,
+        now: Instant,
+        heard: Instant,
+        spoke: Instant,
+        used: Instant,
+        ping_after: Duration,
+    ) -> Upkeep {
         if now >= self.expires {
             return Upkeep::Close("its certificates expired");
         }
         if now >= heard + DEAD_AFTER {
             return Upkeep::Close("the peer went silent");
         }
-        let ping_at = heard.min(spoke) + PING_AFTER;
+        let ping_at = heard.min(spoke) + ping_after;
         let deadlines = [ping_at, self.retires, self.expires];
         Upkeep::Keep {
             ping: now >= ping_at,
             retire: now >= self.retires || now >= used + IDLE_AFTER,
-            check_at: deadlines.into_iter().filter(|at| *at > now).fold(now + PING_AFTER, Instant::min),
+            check_at: deadlines.into_iter().filter(|at| *at > now).fold(now + ping_after, Instant::min),
         }
     }
 }
@@ -137,7 +149,7 @@ mod tests {
         let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         let lifetime = Lifetime::new(start, Duration::from_secs(4000));
-        let upkeep = |now, heard, used| lifetime.upkeep(at(now), at(heard), at(heard), at(used));
+        let upkeep = |now, heard, used| lifetime.upkeep(at(now), at(heard), at(heard), at(used), PING_AFTER);
         let keep = |ping, retire, check| Upkeep::Keep { ping, retire, check_at: at(check) };
 
         assert_eq!(upkeep(1, 0, 0), keep(false, false, 4));
@@ -147,7 +159,17 @@ mod tests {
         assert_eq!(upkeep(3000, 3000, 3000), keep(false, true, 3004));
         assert_eq!(upkeep(120, 0, 120), Upkeep::Close("the peer went silent"));
         assert_eq!(upkeep(4000, 4000, 4000), Upkeep::Close("its certificates expired"));
-        assert_eq!(lifetime.upkeep(at(4), at(4), at(0), at(4)), keep(true, false, 8), "while only listening");
+        assert_eq!(
+            lifetime.upkeep(at(4), at(4), at(0), at(4), PING_AFTER),
+            keep(true, false, 8),
+            "while only listening"
+        );
+        assert_eq!([1, 3000, 100_000].map(|tunnels| ping_interval(tunnels).as_secs()), [4, 30, 60]);
+        assert_eq!(lifetime.upkeep(at(9), at(0), at(0), at(0), ping_interval(3000)), keep(false, false, 30));
+        assert_eq!(
+            [30, 31].map(|now| is_overdue(at(0), at(30), at(now), ping_interval(3000))),
+            [false, true]
+        );
         assert!(heard_lately(at(0), at(4)) && !heard_lately(at(0), at(5)));
     }
 }

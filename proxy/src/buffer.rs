@@ -13,6 +13,10 @@ thread_local! {
     static POOL: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
 }
 
+pub fn drop_spares() {
+    POOL.take();
+}
+
 /// Holds whatever its last user left in it.
 pub struct Buffer(Box<[u8]>);
 

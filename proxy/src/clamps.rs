@@ -1,7 +1,7 @@
 //! The MSS for pods' own TCP to peered networks, which is not tunnelled but crosses the same links.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use causeway_model::tuning::{self, SAFE_MTU, USUAL_MTU};
 use ipnet::IpNet;
@@ -15,11 +15,11 @@ const REVIEW: Duration = Duration::from_millis(500);
 pub type Clamps = Vec<(IpNet, u16)>;
 
 pub async fn keep(node: &'static Node, local: watch::Sender<Local>) {
-    let (mut seen, mut networks) = (Arc::downgrade(&node.mesh.load()), Vec::new());
+    let (mut seen, mut networks, mut due) = (Weak::new(), Vec::new(), Instant::now());
     loop {
         let mesh = node.mesh.load_full();
-        if !std::mem::replace(&mut seen, Arc::downgrade(&mesh)).ptr_eq(&seen) {
-            networks = mesh.peered_networks();
+        if Instant::now() >= due && !std::mem::replace(&mut seen, Arc::downgrade(&mesh)).ptr_eq(&seen) {
+            (networks, due) = (mesh.peered_networks(), Instant::now() + mesh.peered_networks_keep());
         }
         let mut clamps = Clamps::new();
         for network in &networks {

@@ -24,6 +24,8 @@ struct Entry {
     renewal: Renewal,
     /// Kept across retries, so that a late answer still fits.
     pending: Option<PendingKey>,
+    /// Every request in a session is answered, so asking again would only add to a busy controller's queue.
+    is_asked: bool,
     current: Option<(Svid, Key)>,
 }
 
@@ -47,7 +49,13 @@ impl Credentials {
             needy.map(|workload| (&workload.pod.identity, &workload.pod.uid)).collect();
         self.entries.retain(|identity, _| wanted.contains_key(identity));
         for (identity, pod) in wanted {
-            let new = || Entry { pod: pod.clone(), renewal: Renewal::new(now), pending: None, current: None };
+            let new = || Entry {
+                pod: pod.clone(),
+                renewal: Renewal::new(now),
+                pending: None,
+                is_asked: false,
+                current: None,
+            };
             self.entries.entry(identity.clone()).or_insert_with(new).pod = pod.clone();
         }
         self.publish();
@@ -72,6 +80,7 @@ impl Credentials {
                     pod: (*pod).clone(),
                     renewal: Renewal::new(now),
                     pending: None,
+                    is_asked: false,
                     current: Some((svid, saved.clone())),
                 };
                 self.entries.insert(saved.identity.clone(), entry);
@@ -96,17 +105,21 @@ impl Credentials {
     }
 
     pub fn reconnected(&mut self, now: SystemTime) {
-        self.entries.values_mut().for_each(|entry| entry.renewal.reconnected(now));
+        for entry in self.entries.values_mut() {
+            entry.renewal.reconnected(now);
+            entry.is_asked = false;
+        }
     }
 
     pub fn next_due(&self) -> Option<SystemTime> {
-        self.entries.values().map(|entry| entry.renewal.due()).min()
+        self.entries.values().filter(|entry| !entry.is_asked).map(|entry| entry.renewal.due()).min()
     }
 
     pub fn requests(&mut self, now: SystemTime) -> Result<Vec<SignRequest>, causeway_ca::Error> {
-        let due = self.entries.iter_mut().filter(|(_, entry)| entry.renewal.due() <= now);
+        let due = self.entries.iter_mut().filter(|(_, entry)| !entry.is_asked && entry.renewal.due() <= now);
         due.map(|(identity, entry)| {
             entry.renewal.requested(now);
+            entry.is_asked = true;
             let key = entry.pending.take().map_or_else(PendingKey::generate, Ok)?;
             Ok(SignRequest {
                 identity: identity.clone(),
@@ -119,6 +132,7 @@ impl Credentials {
 
     pub fn complete(&mut self, SignResponse { identity, chain }: SignResponse, now: SystemTime) {
         let Some(entry) = self.entries.get_mut(&identity) else { return };
+        entry.is_asked = false;
         let Some(key) = &entry.pending else { return };
         let chain = chain.map_err(|reason| anyhow!(reason));
         match chain.and_then(|chain| Ok((checked(self.node, key, &identity, &chain, now)?, chain))) {

@@ -22,6 +22,7 @@ mod handover;
 mod host;
 mod http;
 mod inbound;
+mod memory;
 mod meters;
 mod metrics;
 mod node;
@@ -106,6 +107,7 @@ async fn serve(
     let (testimony_sender, testimony) = watch::channel(Default::default());
     tokio::spawn(testimony::keep(node, local.clone(), testimony_sender));
     tokio::spawn(controller::follow(node, credentials, local_sender, report.clone(), testimony));
+    tokio::spawn(memory::give_back_when_quiet());
     tokio::spawn(notices::keep(node));
     tokio::spawn(flows::review(node));
     tokio::spawn(rate::keep(node));

@@ -124,6 +124,7 @@ pub fn keep(node: &'static Node, restored: Vec<Arc<Delta>>, news: Receiver<News>
                     .take_changed()
                     .into_iter()
                     .for_each(|(shelf, model)| save_shelf(node, &dir, &shelf, model));
+                mimalloc::collect(false);
                 due = Instant::now() + REST;
             }
         }

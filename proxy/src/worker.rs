@@ -148,6 +148,7 @@ impl Launch {
                 };
                 let worker = &*Box::leak(Box::new(worker));
                 runtime.block_on(async {
+                    tokio::spawn(crate::memory::give_back_when_quiet());
                     while let Some(job) = inbox.recv().await {
                         job(worker);
                     }
@@ -159,6 +160,10 @@ impl Launch {
         }
         Ok(())
     }
+}
+
+pub fn thread_cpu() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }
 
 pub struct Worker {
@@ -184,7 +189,7 @@ impl Worker {
         let (sampled, used, mut share) = self.cpu.get();
         let elapsed = sampled.elapsed();
         if elapsed >= CPU_SAMPLE {
-            let now_used = clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(used, Duration::from);
+            let now_used = thread_cpu();
             share = now_used.saturating_sub(used).div_duration_f32(elapsed);
             self.cpu.set((sampled + elapsed, now_used, share));
         }

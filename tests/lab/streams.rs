@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use causeway_lab::{ENROLLED, Lab, Pod, PodSpec, Process, eventually, programs};
-use serde_json::Value;
+use serde::Deserialize;
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/streams.py");
 const PORT: u16 = 7000;
@@ -13,6 +13,17 @@ pub struct Streams {
     clients: Vec<(Pod, String)>,
     loads: Vec<Process>,
     _servers: Vec<Process>,
+}
+
+/// Of one route.
+#[derive(Debug, Deserialize)]
+pub struct Outcome {
+    pub calls: usize,
+    /// New connections that failed with an error. They are among `errors`.
+    pub resets: usize,
+    errors: usize,
+    longest_ms: f64,
+    first: Vec<String>,
 }
 
 impl Streams {
@@ -54,14 +65,20 @@ impl Streams {
 
     /// Fails unless none broke and none failed. Returns each route's longest exchange, in milliseconds.
     pub fn finish(&mut self) -> Result<Vec<f64>> {
+        let outcomes = self.finish_with_resets()?;
+        ensure!(outcomes.iter().all(|outcome| outcome.resets == 0), "{outcomes:?}");
+        Ok(outcomes.iter().map(|outcome| outcome.longest_ms).collect())
+    }
+
+    pub fn finish_with_resets(&mut self) -> Result<Vec<Outcome>> {
         self.loads.iter().try_for_each(Process::ask_to_stop)?;
         let check = |mut load: Process| {
             load.wait()?;
-            let summary: Value = serde_json::from_str(
+            let outcome: Outcome = serde_json::from_str(
                 load.log().lines().find(|line| line.starts_with('{')).context(load.log())?,
             )?;
-            ensure!(summary["errors"] == 0 && summary["calls"] != 0, "{summary}");
-            summary["longest_ms"].as_f64().context("a time")
+            ensure!(outcome.errors == outcome.resets && outcome.calls > 0, "{:?}", outcome.first);
+            Ok(outcome)
         };
         self.loads.drain(..).map(check).collect()
     }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use anyhow::{Context, Result, ensure};
+pub use causeway_lab::programs::scrape;
 pub use causeway_lab::*;
 use nix::libc;
 use serde_json::{Value, json};
@@ -198,16 +199,7 @@ pub fn tunnel_count(node: &Node) -> usize {
 }
 
 pub fn status_mib(proxy: &Daemon, field: &str) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.id().unwrap())).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<usize>().ok())
-        .unwrap()
-        >> 10
-}
-
-pub fn scrape(host: &Host, port: u16) -> Result<String> {
-    output(host.command("curl").args(["-sSf", "--noproxy", "*", &format!("http://127.0.0.1:{port}/metrics")]))
+    usage::memory(proxy.id().unwrap(), field).unwrap() >> 20
 }
 
 /// The sum of a proxy's series whose lines have all of `parts`.

@@ -1,20 +1,24 @@
-//! JSON messages over a byte stream, each behind a 32-bit length. `{}` is a heartbeat.
+//! JSON messages over a byte stream, each behind a 32-bit length. `{}` is a heartbeat, and a long message is
+//! a Zstandard frame.
 
-use std::io;
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt};
+use futures_util::StreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::time::{Instant, sleep_until, timeout};
-use tokio_util::codec::{Framed, LengthDelimitedCodec};
+use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
+use zstd::zstd_safe::{MAGICNUMBER, get_frame_content_size};
 
 /// Well inside the four minutes after which Azure's load balancer drops an idle flow.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
-const HEARTBEAT_MESSAGE: &[u8] = b"{}";
+const HEARTBEAT_MESSAGE: &[u8] = b"\0\0\0\x02{}";
+const COMPRESS_FROM: usize = 64 << 10;
 
 /// The largest message that carries a model.
 pub const LARGE: usize = 256 << 20;
@@ -31,49 +35,83 @@ pub struct Encoded(Bytes);
 
 impl Encoded {
     pub fn new(message: &impl Serialize) -> io::Result<Self> {
-        Ok(Self(serde_json::to_vec(message)?.into()))
+        let body = match serde_json::to_vec(message)? {
+            json if json.len() < COMPRESS_FROM => json,
+            json => zstd::bulk::compress(&json, zstd::DEFAULT_COMPRESSION_LEVEL)?,
+        };
+        let length = u32::try_from(body.len()).map_err(io::Error::other)?;
+        Ok(Self([&length.to_be_bytes()[..], &body].concat().into()))
     }
 }
 
+/// The limit holds for what it expands to as well.
+fn decode<M: DeserializeOwned>(body: &[u8], limit: usize) -> io::Result<M> {
+    if !body.starts_with(&MAGICNUMBER.to_le_bytes()) {
+        return Ok(serde_json::from_slice(body)?);
+    }
+    let size = get_frame_content_size(body).ok().flatten().filter(|size| *size <= limit as u64);
+    let size = size.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "a message is too large"))?;
+    Ok(serde_json::from_slice(&zstd::bulk::decompress(body, size as usize)?)?)
+}
+
 pub struct Channel<T> {
-    framed: Framed<T, LengthDelimitedCodec>,
-    receive_limit: usize,
+    framed: FramedRead<BufWriter<T>, LengthDelimitedCodec>,
+    /// Never copied whole, so that a thousand channels can be sending one snapshot.
+    unsent: VecDeque<Bytes>,
     heard: Instant,
     spoke: Instant,
 }
 
 impl<T: AsyncRead + AsyncWrite + Unpin> Channel<T> {
     pub fn new(io: T, receive_limit: usize) -> Self {
-        let now = Instant::now();
-        Self { framed: Framed::new(io, LengthDelimitedCodec::new()), receive_limit, heard: now, spoke: now }
+        let (codec, now) =
+            (LengthDelimitedCodec::builder().max_frame_length(receive_limit).new_codec(), Instant::now());
+        Self {
+            framed: FramedRead::new(BufWriter::new(io), codec),
+            unsent: VecDeque::new(),
+            heard: now,
+            spoke: now,
+        }
     }
 
     pub fn set_receive_limit(&mut self, limit: usize) {
-        self.receive_limit = limit;
+        self.framed.decoder_mut().set_max_frame_length(limit);
     }
 
     pub async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        self.send_encoded(Encoded::new(message)?).await
+        self.send_encoded([Encoded::new(message)?]).await
     }
 
-    pub async fn send_encoded(&mut self, message: Encoded) -> io::Result<()> {
+    /// Short ones leave in one write.
+    pub async fn send_encoded(&mut self, messages: impl IntoIterator<Item = Encoded>) -> io::Result<()> {
         self.spoke = Instant::now();
-        self.framed.codec_mut().set_max_frame_length(LARGE);
-        timeout(PATIENCE, self.framed.send(message.0)).await?
+        self.unsent.extend(messages.into_iter().map(|message| message.0));
+        let (io, unsent) = (self.framed.get_mut(), &mut self.unsent);
+        let sent = async {
+            while let Some(bytes) = unsent.front_mut() {
+                io.write_all_buf(bytes).await?;
+                unsent.pop_front();
+            }
+            io.flush().await
+        };
+        timeout(PATIENCE, sent).await?
     }
 
     /// Waits for a message, keeping up heartbeats meanwhile. Nothing is lost if this is cancelled.
     pub async fn receive<M: DeserializeOwned>(&mut self) -> io::Result<M> {
         loop {
-            self.framed.codec_mut().set_max_frame_length(self.receive_limit);
             let buffered = self.framed.read_buffer().len();
             tokio::select! {
                 biased;
                 frame = self.framed.next() => {
                     let frame = frame.ok_or_else(|| io::Error::other("the other side closed the connection"))??;
                     self.heard = Instant::now();
-                    if frame != HEARTBEAT_MESSAGE {
-                        return Ok(serde_json::from_slice(&frame)?);
+                    if frame != HEARTBEAT_MESSAGE[4..] {
+                        if frame.len() >= COMPRESS_FROM {
+                            // Or the room that it took would be kept for good.
+                            *self.framed.read_buffer_mut() = self.framed.read_buffer()[..].into();
+                        }
+                        return decode(&frame, self.framed.decoder().max_frame_length());
                     }
                 }
                 () = sleep_until(self.spoke + HEARTBEAT) => {
@@ -82,9 +120,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Channel<T> {
                         self.heard = Instant::now();
                     }
                     if self.heard.elapsed() > PATIENCE {
-                        return Err(io::Error::new(io::ErrorKind::TimedOut, "the other side went silent"));
+                        return Err(io::Error::new(ErrorKind::TimedOut, "the other side went silent"));
                     }
-                    self.send_encoded(Encoded(Bytes::from_static(HEARTBEAT_MESSAGE))).await?;
+                    self.send_encoded([Encoded(Bytes::from_static(HEARTBEAT_MESSAGE))]).await?;
                 }
             }
         }
@@ -93,7 +131,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Channel<T> {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncWriteExt, duplex};
+    use tokio::io::duplex;
 
     use super::*;
 
@@ -103,6 +141,18 @@ mod tests {
         let mut channel = Channel::new(io, 16);
         raw.write_all(b"\0\0\0\x02{}\0\0\0\x017\0\0\0\x11").await.unwrap();
         assert_eq!(channel.receive::<u8>().await.unwrap(), 7);
-        assert_eq!(channel.receive::<u8>().await.unwrap_err().kind(), io::ErrorKind::InvalidData);
+        assert_eq!(channel.receive::<u8>().await.unwrap_err().kind(), ErrorKind::InvalidData);
+    }
+
+    #[tokio::test]
+    async fn a_long_message_is_compressed_and_limited_by_what_it_expands_to() {
+        let text = "x".repeat(1 << 20);
+        for (limit, expected) in [(2 << 20, Ok(text.clone())), (1 << 20, Err(ErrorKind::InvalidData))] {
+            // Nobody reads until it has all been sent.
+            let (near, far) = duplex(1024);
+            Channel::new(near, 0).send(&text).await.unwrap();
+            let received = Channel::new(far, limit).receive::<String>().await;
+            assert!(received.map_err(|error| error.kind()) == expected);
+        }
     }
 }

@@ -9,6 +9,7 @@ use std::fs::{self, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -27,13 +28,16 @@ pub struct Folder {
     files: BTreeMap<PathBuf, File>,
     /// Changed while the folder was last being read.
     touched: Vec<PathBuf>,
-    stored: BTreeSet<Key>,
+    /// The files that define each object.
+    homes: BTreeMap<Key, BTreeSet<Arc<Path>>>,
+    /// What the store may be behind on.
+    changed: BTreeSet<Key>,
 }
 
 #[derive(Default)]
 struct File {
     stamp: Option<Stamp>,
-    objects: Vec<Object>,
+    objects: BTreeMap<Key, Object>,
 }
 
 #[derive(PartialEq)]
@@ -55,12 +59,13 @@ impl Folder {
         let context = || format!("cannot read the manifests in {}", dir.display());
         let dir = std::path::absolute(dir).with_context(context)?;
         let watch = Watch::new(&dir).with_context(context)?;
-        let mut files = BTreeMap::new();
-        for (path, stamp) in list(&dir).with_context(context)? {
-            let objects = read(&path)?;
-            files.insert(path, File { stamp: Some(stamp), objects });
+        let found = list(&dir).with_context(context)?;
+        let (files, touched, homes, changed) = Default::default();
+        let mut folder = Self { dir, watch, files, touched, homes, changed };
+        for (path, stamp) in found {
+            folder.take_up(&path, read(&path)?).stamp = Some(stamp);
         }
-        Ok(Self { dir, watch, files, touched: Vec::new(), stored: BTreeSet::new() })
+        Ok(folder)
     }
 
     pub fn wait_for_change(&mut self) {
@@ -97,6 +102,7 @@ impl Folder {
         self.touched = self.watch.changes(Duration::ZERO);
         // An editor may move a file aside for a moment while it saves.
         for path in gone.iter().filter(|path| !path.exists()) {
+            self.take_up(path, Vec::new());
             self.files.remove(path);
         }
         for (objects, path, stamp) in loaded {
@@ -114,7 +120,7 @@ impl Folder {
                             path.display()
                         );
                     }
-                    Ok(objects) => file.objects = objects,
+                    Ok(objects) => _ = self.take_up(&path, objects),
                     Err(error) => tracing::error!("{error:#}; keeping that file's last good contents"),
                 }
             }
@@ -122,27 +128,48 @@ impl Folder {
         Ok(true)
     }
 
+    fn take_up(&mut self, path: &Path, objects: Vec<Object>) -> &mut File {
+        let (file, home) = (self.files.entry(path.into()).or_default(), Arc::<Path>::from(path));
+        let mut earlier = std::mem::take(&mut file.objects);
+        for object in objects {
+            let key = object.key();
+            if earlier.remove(&key).as_ref() != Some(&object) {
+                self.homes.entry(key.clone()).or_default().insert(home.clone());
+                self.changed.insert(key.clone());
+            }
+            if file.objects.get(&key).is_some_and(|other| *other != object) {
+                warn_of_override(&key, path, path);
+            }
+            file.objects.insert(key, object);
+        }
+        for key in earlier.into_keys() {
+            self.homes.entry(key.clone()).or_default().remove(path);
+            self.changed.insert(key);
+        }
+        file
+    }
+
     /// As with `kubectl apply`, the last definition of an object wins.
     pub fn merge_into(&mut self, store: &mut Store) {
-        let mut merged = BTreeMap::new();
-        for (path, object) in
-            self.files.iter().flat_map(|(path, file)| file.objects.iter().map(move |object| (path, object)))
-        {
-            if let Some((earlier, _)) =
-                merged.insert(object.key(), (path, object)).filter(|(_, earlier)| *earlier != object)
-            {
-                tracing::warn!(
-                    "{} in {} overrides the one in {}",
-                    object.key(),
-                    path.display(),
-                    earlier.display()
-                );
-            }
+        for key in std::mem::take(&mut self.changed) {
+            let homes = self.homes.get(&key).into_iter().flatten().rev();
+            let mut definitions =
+                homes.filter_map(|path| Some((path, self.files.get(&**path)?.objects.get(&key)?)));
+            let Some((path, object)) = definitions.next() else {
+                self.homes.remove(&key);
+                store.remove(&key);
+                continue;
+            };
+            definitions
+                .filter(|(_, other)| *other != object)
+                .for_each(|(earlier, _)| warn_of_override(&key, path, earlier));
+            store.put(object.clone());
         }
-        self.stored.iter().filter(|key| !merged.contains_key(key)).for_each(|key| store.remove(key));
-        merged.values().for_each(|(_, object)| store.put((*object).clone()));
-        self.stored = merged.into_keys().collect();
     }
+}
+
+fn warn_of_override(key: &Key, path: &Path, earlier: &Path) {
+    tracing::warn!("{key} in {} overrides the one in {}", path.display(), earlier.display());
 }
 
 /// Hidden names are passed over: editors' scratch files, and the insides of a mounted ConfigMap.

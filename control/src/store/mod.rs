@@ -62,7 +62,9 @@ pub struct Store {
     changed: BTreeSet<Namespace>,
     /// Those whose Services have changed, which other namespaces' routes may name.
     changed_services: BTreeSet<Namespace>,
-    /// A node or a range has changed, which concerns every namespace.
+    changed_nodes: BTreeSet<Name>,
+    settings_changed: bool,
+    /// Something has changed that concerns every namespace.
     all_changed: bool,
     ranges: Ranges,
     node_output: Inventory,
@@ -99,6 +101,8 @@ impl Store {
             namespaces,
             changed,
             changed_services: BTreeSet::new(),
+            changed_nodes: BTreeSet::new(),
+            settings_changed: true,
             all_changed: true,
             heeds_foreign_policies: true,
             compiles: false,
@@ -180,7 +184,9 @@ impl Store {
     }
 
     pub fn set_failing(&mut self, node: &NodeName, failing: Failing) {
-        self.all_changed |= self.failing.insert(node.clone(), failing.clone()).unwrap_or_default() != failing;
+        if self.failing.insert(node.clone(), failing.clone()).unwrap_or_default() != failing {
+            self.changed_nodes.insert(node.clone().into());
+        }
     }
 
     pub fn evacuations(&self) -> impl Iterator<Item = &custom::Object> {
@@ -273,7 +279,10 @@ impl Store {
                 .flat_map(evacuation::checked)
                 .filter(|order| !order.dry_run)
                 .collect();
-            self.nodes_changed = true;
+            (self.nodes_changed, self.settings_changed) = (true, true);
+            self.changed_nodes.clear();
+        } else if !self.changed_nodes.is_empty() {
+            self.follow_nodes();
         }
         for index in std::mem::take(&mut self.changed_pages) {
             match self.book.page(index) {
@@ -304,12 +313,29 @@ impl Store {
             .extract_if(.., |name| released.contains(name) || !quarantine.is_waiting(name, Class::Policy))
             .collect();
         due.into_iter().for_each(|namespace| self.translate(namespace, &mut delta));
-        let settings = Some(Arc::new(self.current_settings()));
-        if settings != self.settings {
-            delta.settings.clone_from(&settings);
-            self.settings = settings;
+        if std::mem::take(&mut self.settings_changed) {
+            let settings = Some(Arc::new(self.current_settings()));
+            if settings != self.settings {
+                delta.settings.clone_from(&settings);
+                self.settings = settings;
+            }
         }
         delta
+    }
+
+    /// A node concerns only the namespaces with something on it, so a cluster can grow without translating them all.
+    fn follow_nodes(&mut self) {
+        let (nodes, ranges) = (std::mem::take(&mut self.changed_nodes), self.known_ranges());
+        for (name, entry) in &mut self.namespaces {
+            // Which of an Evacuation's regions are in this cluster follows from the nodes.
+            if !self.orders.is_empty() || entry.input.nodes().any(|node| nodes.contains(&node)) {
+                self.changed.insert(name.clone());
+            }
+            if ranges != self.ranges {
+                entry.strays = strays(&entry.output, &ranges);
+            }
+        }
+        (self.ranges, self.nodes_changed, self.settings_changed) = (ranges, true, true);
     }
 
     fn translate(&mut self, namespace: Namespace, delta: &mut Delta) {
@@ -356,7 +382,9 @@ impl Store {
             tracing::warn!(%namespace, "{warning}");
         }
         entry.output.diff(&output, delta);
-        entry.strays = strays(&output, &self.ranges);
+        let strays = strays(&output, &self.ranges);
+        self.settings_changed |= strays != entry.strays;
+        entry.strays = strays;
         plan.watched = trial.as_ref().map(|trial| trial.watched.clone()).unwrap_or_default();
         entry.trial = trial
             .zip(plan.trial())
@@ -428,10 +456,11 @@ impl Store {
         if matches!(key.kind, Kind::Service | Kind::ServiceImport) {
             self.changed_services.insert(key.namespace.clone());
         }
+        self.settings_changed |= key.kind == Kind::Namespace;
         match key.kind {
-            Kind::Node | Kind::ServiceCidr | Kind::NodeNetworkConfig | Kind::Evacuation => {
-                self.all_changed = true
-            }
+            // Each node has a NodeNetworkConfig of its own name.
+            Kind::Node | Kind::NodeNetworkConfig => drop(self.changed_nodes.insert(key.name.clone())),
+            Kind::ServiceCidr | Kind::Evacuation => self.all_changed = true,
             kind if kind.is_foreign() && !kind.is_namespaced() => self.all_changed = true,
             _ => drop(self.changed.insert(key.namespace.clone())),
         }

@@ -76,6 +76,13 @@ impl Scope {
         )
     }
 
+    /// Those of its pods and its endpoints.
+    pub fn nodes(&self) -> impl Iterator<Item = Name> {
+        let endpoints = self.slices.values().flat_map(|slice| &slice.endpoints);
+        let of_endpoints = endpoints.filter_map(|endpoint| endpoint.node_name.clone().map(Name::from));
+        self.pods.values().filter_map(|pod| pod.spec.node_name.clone()).chain(of_endpoints)
+    }
+
     pub fn is_enrolled(&self) -> bool {
         self.namespace.as_ref().is_some_and(|namespace| namespace.metadata.label(ENABLED) == Some("true"))
     }
@@ -264,7 +271,7 @@ fn service(object: &objects::Service, warnings: &mut Vec<String>) -> Service {
         ports: tcp_ports(spec).map(|(_, port, _)| port).collect(),
         http_ports: tcp_ports(spec).filter_map(|(_, port, protocol)| Some((port, protocol?))).collect(),
         balancing: spec.routing.balancing(),
-        selector: spec.selector.clone(),
+        selector: spec.selector.clone().into(),
         traffic: None,
         target_port_names: spec
             .ports

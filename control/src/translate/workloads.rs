@@ -150,7 +150,7 @@ fn workload(
         ips: distinct(status.pod_ips.iter().map(|entry| entry.ip).chain([status.pod_ip])),
         enrolled: namespace_enrolled && exclusion(object, nodes).is_none(),
         terminating: metadata.deletion_timestamp.is_some(),
-        labels: metadata.labels.clone(),
+        labels: metadata.labels.clone().into(),
         named_ports: tcp_ports.filter_map(|port| Some((port.name.clone()?, port.container_port))).collect(),
         plaintext: None,
         foreign_policy: None,

@@ -1,10 +1,11 @@
 //! A service's endpoints, sorted into tiers as seen from one node. [`crate::balance`] chooses among them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 
+use crate::compact::exact;
 use crate::http::Protocol;
 use crate::http::rate::RateLimit;
 use crate::http::rules::ServicePort;
@@ -47,7 +48,8 @@ pub(crate) struct Routes {
     /// Where they differ: `internalTrafficPolicy` does not apply to external and load balancer addresses.
     external: Vec<Route>,
     clusterset: Vec<Route>,
-    exported: HashMap<PodUid, Vec<Arc<Slice>>>,
+    /// In order.
+    exported: Vec<(PodUid, Arc<Slice>)>,
 }
 
 /// The tiers behind one port of a service, in the order that they have until round trips are known.
@@ -231,11 +233,12 @@ impl Routes {
         for slice in slices.iter().filter(|slice| is_local(slice) && slice.audience != Audience::Nobody) {
             for endpoint in &slice.endpoints {
                 if let Backend::Enrolled(pod) = &endpoint.backend {
-                    routes.exported.entry(pod.uid.clone()).or_default().push(slice.clone());
+                    routes.exported.push((pod.uid.clone(), slice.clone()));
                 }
             }
         }
-        routes
+        routes.exported.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+        Self { ordinary: exact(routes.ordinary), exported: exact(routes.exported), ..routes }
     }
 
     /// Whether some port has ready endpoints in `place`, and none elsewhere that are not being evacuated.
@@ -275,8 +278,8 @@ impl Routes {
     }
 
     pub(crate) fn exports(&self, pod: &PodUid, port: u16, to: &ClusterName) -> bool {
-        let mut slices = self.exported.get(pod).into_iter().flatten();
-        slices.any(|slice| {
+        let from = &self.exported[self.exported.partition_point(|(uid, _)| uid < pod)..];
+        from.iter().take_while(|(uid, _)| uid == pod).any(|(_, slice)| {
             slice.audience.includes(to) && slice.ports.iter().any(|mapping| mapping.target == port)
         })
     }
@@ -341,7 +344,7 @@ impl Plan<'_> {
             ipv6: self.ipv6,
             affinity_seconds,
             traffic: protocol.map_or(traffic.clone(), |protocol| counting_requests(traffic, protocol)),
-            tiers,
+            tiers: exact(tiers),
         }
     }
 
@@ -401,7 +404,7 @@ impl Plan<'_> {
                     .filter(|each| remote && [cluster.as_str(), region].contains(&&*each.target))
                     .cloned()
                     .collect(),
-                groups,
+                groups: exact(groups),
                 draining: Group { preference: Preference::None, listed: 0, members: draining },
                 ..Tier::empty(cluster.as_str(), region, nearness)
             }
@@ -495,7 +498,7 @@ impl Group {
     fn of_ready(preference: Preference, mut members: Vec<Member>) -> Self {
         let listed = members.len();
         members.retain(Member::is_ready);
-        Self { preference, listed, members }
+        Self { preference, listed, members: exact(members) }
     }
 
     /// Every member, starting from the place that belongs to `caller`, a well-spread number.

@@ -212,9 +212,14 @@ impl Writes {
 
 impl Drop for Write {
     fn drop(&mut self) {
-        if let Some((count, abandoned)) = self.writes.lock().get_mut(&self.tenant) {
+        let mut writes = self.writes.lock();
+        if let Some((count, abandoned)) = writes.get_mut(&self.tenant) {
             *count -= 1;
             *abandoned = (!self.is_over).then(Instant::now).or(*abandoned);
+            // At once, so that the table is as small for many tenants as for few.
+            if *count == 0 && abandoned.is_none() {
+                writes.remove(&self.tenant);
+            }
         }
     }
 }

@@ -72,11 +72,18 @@ async fn keep_up(
         (false, None, false, None, false);
     let (node, mut trust, mut role) =
         (worker.node, worker.node.trust.changed.subscribe(), worker.node.succession.role.subscribe());
+    let (is_tcp, mut ping_after) = (passage.way != Way::Quic, upkeep::PING_AFTER);
     loop {
         let (has_newer_root, superseded) =
             (tunnel.pedigree.check(node)?, node.succession.successor().is_some());
         tunnel.set_superseded(superseded);
+        // The last one may have been answered meanwhile.
+        ping &= !upkeep::is_busy(pulse.heard().min(pulse.spoke()), Instant::now());
         let (vitals, now) = (check(ping).await?, Instant::now());
+        // It holds for the whole of a silence. QUIC has its own pings.
+        if is_tcp && upkeep::is_busy(pulse.heard(), now) {
+            ping_after = upkeep::ping_interval(worker.pool.size() * node.config.workers.get());
+        }
         let (streams, opens, bulk) =
             (pulse.streams(), tunnel.opens.take(), Rc::strong_count(&tunnel.bulk) - 1);
         if streams > 0 {
@@ -95,9 +102,8 @@ async fn keep_up(
 
         // Either end may be the one whose large packets vanish. The far one says so, or just falls silent.
         stuck_since = vitals.stuck.then(|| stuck_since.unwrap_or(now));
-        let stalled_since =
-            stuck_since.or(upkeep::is_overdue(pulse.heard(), pulse.spoke(), now).then(|| pulse.heard()));
-        let is_tcp = passage.way != Way::Quic;
+        let stalled_since = stuck_since
+            .or(upkeep::is_overdue(pulse.heard(), pulse.spoke(), now, ping_after).then(|| pulse.heard()));
         if is_tcp
             && (stalled_since.is_some() || tunnel.is_sent_away())
             && !std::mem::replace(&mut troubled, true)
@@ -117,11 +123,11 @@ async fn keep_up(
         }
 
         let (retire, check_at);
-        (ping, retire, check_at) = match lifetime.upkeep(now, pulse.heard(), pulse.spoke(), tunnel.used.get())
-        {
-            Upkeep::Close(reason) => return Err(io::Error::other(reason)),
-            Upkeep::Keep { ping, retire, check_at } => (ping, retire, check_at),
-        };
+        (ping, retire, check_at) =
+            match lifetime.upkeep(now, pulse.heard(), pulse.spoke(), tunnel.used.get(), ping_after) {
+                Upkeep::Close(reason) => return Err(io::Error::other(reason)),
+                Upkeep::Keep { ping, retire, check_at } => (ping, retire, check_at),
+            };
         let outdated = has_newer_root || latest != *passage || (troubled && stalled_since.is_none());
         // QUIC's streams do not wait for each other, and on a short path nobody waits long.
         let in_the_way = std::mem::replace(&mut bulk_before, bulk > 0)

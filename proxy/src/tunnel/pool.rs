@@ -36,6 +36,10 @@ impl Pool {
         self.slot(worker, key);
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.slots.borrow().len()
+    }
+
     pub fn is_warm(&self, key: &Key) -> bool {
         self.slots
             .borrow()

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use causeway_ca::tls::{Expect, Hello};
 use causeway_ca::{SpiffeId, Svid, Verified};
-use causeway_model::upkeep::{Lifetime, Upkeep};
+use causeway_model::upkeep::{Lifetime, PING_AFTER, Upkeep};
 use causeway_model::{Identity, Party, Reason, Refusal};
 use causeway_wire::frame::Encoded;
 use causeway_wire::gate::Turn;
@@ -238,10 +238,11 @@ impl Inlet {
             if (has_newer_root || departing || vitals.stuck) && !std::mem::replace(&mut asked, true) {
                 wind_down.notify_one();
             }
-            let check_at = match self.lifetime.upkeep(now, self.pulse.heard(), self.pulse.spoke(), now) {
-                Upkeep::Close(reason) => return Err(io::Error::other(reason)),
-                Upkeep::Keep { check_at, .. } => check_at,
-            };
+            let check_at =
+                match self.lifetime.upkeep(now, self.pulse.heard(), self.pulse.spoke(), now, PING_AFTER) {
+                    Upkeep::Close(reason) => return Err(io::Error::other(reason)),
+                    Upkeep::Keep { check_at, .. } => check_at,
+                };
             tokio::select! {
                 () = self.pulse.next_check(vitals.unsettled, check_at) => {}
                 _ = trust.changed() => {}

@@ -199,7 +199,7 @@ impl Tuner {
         self.connection.set_receive_window((self.windows[1] as u32).into());
 
         // A process that dies sends no reset over UDP, but its host will say that the port is closed.
-        if upkeep::is_overdue(pulse.heard(), pulse.spoke(), now)
+        if upkeep::is_overdue(pulse.heard(), pulse.spoke(), now, upkeep::PING_AFTER)
             && now >= self.knocked + Duration::from_secs(1)
         {
             self.knocked = now;
