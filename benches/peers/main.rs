@@ -48,6 +48,7 @@ fn run() -> anyhow::Result<()> {
         link: Some(long_link::LINK),
         ..Plan::default()
     })?;
+    lab.clusters.iter().try_for_each(contenders::enforce_policies)?;
     let wanted = |loads: &'static [Load]| {
         loads.iter().filter(|load| only.split('|').any(|part| load.name.contains(part))).collect::<Vec<_>>()
     };

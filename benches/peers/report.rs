@@ -21,7 +21,7 @@ pub fn print(contenders: &[Contender], loads: &[&Load], samples: &BTreeMap<(usiz
         ["Load".into(), "Figure".into()]
             .into_iter()
             .chain(names)
-            .chain(peers.iter().map(|peer| format!("Causeway / {peer}"))),
+            .chain(peers.iter().map(|peer| format!("Times better than {peer}"))),
     );
 
     for &(row, figure, _) in samples.keys().filter(|(.., column)| *column == 0) {
@@ -45,7 +45,10 @@ pub fn print(contenders: &[Contender], loads: &[&Load], samples: &BTreeMap<(usiz
         let cells = summaries
             .iter()
             .map(|summary| if summary.median != 0.0 { summary.to_string() } else { String::new() });
-        let ratios = peers.iter().map(|peer| format!("{:.2}x", best("Causeway") / best(peer)));
+        let gain = |peer| (best("Causeway") / best(peer)).powi(if kind.higher_is_better { 1 } else { -1 });
+        let ratios = peers
+            .iter()
+            .map(|peer| if gain(peer) > 0.0 { format!("{:.2}", gain(peer)) } else { "noise".into() });
         table.add_row([load.name.into(), kind.unit.into()].into_iter().chain(cells).chain(ratios));
     }
     println!("{table}\n");

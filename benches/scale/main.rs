@@ -7,6 +7,7 @@ mod fleet;
 mod node;
 mod world;
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -24,9 +25,12 @@ const CHANGES: usize = 200;
 const BETWEEN_CHANGES: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Each row has a cell for each size.
 #[derive(Default)]
-struct Table(Vec<(&'static str, Vec<String>)>);
+struct Table {
+    /// Each has a cell for each size.
+    rows: Vec<(&'static str, Vec<String>)>,
+    missed: BTreeSet<&'static str>,
+}
 
 struct Mesh {
     world: World,
@@ -51,7 +55,7 @@ fn main() -> anyhow::Result<()> {
         let home = &mut lab.clusters[0];
         node::hold_connections(home)?;
         far_ends::start((0..node::CALLERS * node::SERVICES_EACH).chain([WIDE]))?;
-        for nodes in [NODES, bench::setting("BENCH_NODES", 10 * NODES)?] {
+        for nodes in BTreeSet::from([NODES, bench::setting("BENCH_NODES", 10 * NODES)?]) {
             mesh.grow_to(nodes / NODES)?;
             let (services, endpoints) = (mesh.blocks * NAMESPACES * SERVICES, 2 * mesh.pods - nodes);
             table.put("Nodes, Services, endpoints", format!("{nodes}, {services}, {endpoints}"));
@@ -67,17 +71,22 @@ fn main() -> anyhow::Result<()> {
             home.nodes[0].proxy.start()?;
         }
         println!("| | Usual | Large |\n|---|---|---|");
-        table.0.iter().for_each(|(name, cells)| println!("| {name} | {} |", cells.join(" | ")));
+        table.rows.iter().for_each(|(name, cells)| println!("| {name} | {} |", cells.join(" | ")));
+        ensure!(table.missed.is_empty(), "goals missed: {:?}", table.missed);
         Ok(())
     })
 }
 
 impl Table {
+    fn expect(&mut self, goal: &'static str, is_met: bool) {
+        self.missed.extend((!is_met).then_some(goal));
+    }
+
     fn put(&mut self, name: &'static str, cell: impl Display) {
         eprintln!("{name}: {cell}");
-        match self.0.iter_mut().find(|(row, _)| *row == name) {
+        match self.rows.iter_mut().find(|(row, _)| *row == name) {
             Some((_, cells)) => cells.push(cell.to_string()),
-            None => self.0.push((name, vec![cell.to_string()])),
+            None => self.rows.push((name, vec![cell.to_string()])),
         }
     }
 }
@@ -111,6 +120,8 @@ fn load(proxy: &mut Daemon, table: &mut Table) -> anyhow::Result<()> {
         proxy.start()?;
         let time = wait(line, || proxy.log().contains(line))?;
         sleep(Duration::from_secs(8));
+        table.expect("the model loaded in under 1 s", time < Duration::from_secs(1));
+        table.expect("the model in under 100 MB", usage::memory(id(proxy)?, "VmRSS")? < 100_000_000);
         table.put(
             row,
             format!(
@@ -176,6 +187,7 @@ impl Mesh {
         let used =
             || anyhow::Ok([usage::cpu(id(&home.controller)?)?, usage::cpu(id(&home.nodes[1].proxy)?)?]);
         let (before, delays) = (used()?, self.change_while(|count| count < CHANGES)?);
+        table.expect("a change everywhere in under 1 s", percentile(&delays, 99) < Duration::from_secs(1));
         let [controller, proxy] =
             [0, 1].map(|which| used().map(|now| (now[which] - before[which]) / CHANGES as u32));
         table.put(

@@ -18,7 +18,8 @@ const PODS: usize = 250;
 /// Each has its own identity, and calls so many small Services and the one that is on every node.
 pub const CALLERS: usize = 50;
 pub const SERVICES_EACH: usize = 4;
-const AT_REST: Duration = Duration::from_secs(12);
+/// Every tunnel is pinged within it.
+const AT_REST: Duration = Duration::from_secs(30);
 
 /// Opens connections between two nodes until one is refused.
 pub fn hold_connections(home: &mut Cluster) -> anyhow::Result<()> {
@@ -48,12 +49,14 @@ pub fn hold_connections(home: &mut Cluster) -> anyhow::Result<()> {
 
 /// Fills the first node with pods.
 pub fn start_pods(home: &mut Cluster, table: &mut Table) -> anyhow::Result<Vec<Pod>> {
+    home.sandbox_time = Duration::from_millis(100);
     let add = |number| {
         let ip = Some([10, 244, 1, 2 + number as u8].into());
         home.add_pod(PodSpec { ip, ..PodSpec::new(&format!("caller{}-{number}", number % CALLERS), 0) })
     };
     let pods = (0..PODS).map(add).collect::<anyhow::Result<Vec<_>>>()?;
     let delays: Vec<_> = pods.iter().map(|pod| pod.plugin_time).collect();
+    table.expect("a pod's delay under 50 ms", percentile(&delays, 99) < Duration::from_millis(50));
     table.put(
         "Each of 250 pods is delayed, p50 and p99",
         format!("{:.0?}, {:.0?}", percentile(&delays, 50), percentile(&delays, 99)),

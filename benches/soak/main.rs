@@ -27,7 +27,7 @@ const FAULTS: [(Conditions, Duration); 3] = [
     (Conditions { bits_per_second: Some(10_000_000), ..LINK }, Duration::from_secs(8)),
 ];
 const CHURNED_SERVICES: u8 = 8;
-/// Each with the growth that is put down to chance. One leak for each round, or each pod, is more.
+/// Each with the growth that is put down to chance. One descriptor or series left by each round is more.
 const WATCHED: [(&str, f64); 3] = [("MB", 4.0), ("descriptors", 8.0), ("metric series", 8.0)];
 
 fn main() -> anyhow::Result<()> {
@@ -52,6 +52,11 @@ fn main() -> anyhow::Result<()> {
             ensure!(
                 lost == 0 || FAULTS[round % FAULTS.len()].0.partitioned,
                 "{lost} new connections were reset"
+            );
+            // The first two routes cross the link.
+            ensure!(
+                outcomes[2..].iter().all(|outcome| outcome.resets == 0),
+                "connections within a cluster were reset"
             );
             resets += lost;
             sleep(Duration::from_secs(5));

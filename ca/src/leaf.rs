@@ -14,7 +14,7 @@ pub struct PendingKey(KeyPair);
 
 impl PendingKey {
     pub fn generate() -> Result<Self, Error> {
-        Ok(Self(KeyPair::generate()?))
+        Ok(Self(crate::profile::new_key()?))
     }
 
     pub fn from_pem(pem: &str) -> Result<Self, Error> {

@@ -15,6 +15,11 @@ const BACKDATE: Duration = Duration::from_secs(10 * 60);
 /// The node's name goes in `dnQualifier`: it has no length limit, and no client mistakes it for a host name.
 const NODE_ATTRIBUTE: [u64; 4] = [2, 5, 4, 46];
 
+/// Named, because rcgen's own choice is P-384, which makes a handshake several times slower.
+pub(crate) fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub(crate) fn root(
     trust_domain: &TrustDomain,
     now: SystemTime,

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{self, Fields};
@@ -36,7 +35,7 @@ pub(crate) struct Pair {
 
 impl Pair {
     pub fn root(trust_domain: &TrustDomain, now: SystemTime, lifetime: Duration) -> Result<Self, Error> {
-        let key = KeyPair::generate()?;
+        let key = profile::new_key()?;
         let certificate = profile::root(trust_domain, now, expiry(now, lifetime)?)?.self_signed(&key)?;
         Ok(Self { certificate: certificate.pem(), key: key.serialize_pem() })
     }
@@ -139,7 +138,7 @@ impl RootCa {
         now: SystemTime,
         lifetime: Duration,
     ) -> Result<Pair, Error> {
-        let (key, signer) = (KeyPair::generate()?, root.signer()?);
+        let (key, signer) = (profile::new_key()?, root.signer()?);
         let params =
             profile::intermediate(&self.trust_domain, cluster, now, signer.cap("root", now, lifetime)?)?;
         let certificate = params.signed_by(&key, &signer.issuer)?;
@@ -182,7 +181,7 @@ impl RootCa {
 
 /// For a root that is kept elsewhere: writes a new key, and a request for the cluster's intermediate.
 pub fn request_intermediate(dir: &Path, trust_domain: &TrustDomain, cluster: &str) -> Result<(), Error> {
-    let (key, now) = (KeyPair::generate()?, SystemTime::now());
+    let (key, now) = (profile::new_key()?, SystemTime::now());
     let mut params = profile::intermediate(trust_domain, cluster, now, now)?;
     (params.serial_number, params.use_authority_key_identifier_extension) = (None, false);
     files::create(

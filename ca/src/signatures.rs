@@ -65,7 +65,7 @@ mod tests {
 
     #[test]
     fn a_good_signature_vouches_for_no_other_key_or_message() {
-        let [key, other] = [(); 2].map(|()| KeyPair::generate().unwrap());
+        let [key, other] = [(); 2].map(|()| crate::profile::new_key().unwrap());
         let signature = key.sign(b"message").unwrap();
         let passes = |key: &KeyPair, message: &[u8], signature: &[u8]| {
             algorithms().iter().any(|each| each.verify_signature(key.der_bytes(), message, signature).is_ok())

@@ -194,3 +194,12 @@ async fn handshakes_are_mutual_and_post_quantum() {
     assert!(handshake(Some(&west), "west").await.1.is_err());
     assert!(handshake(None, "west").await.1.is_err());
 }
+
+#[test]
+fn every_key_is_on_p256() {
+    let pki = Pki::new();
+    let root = std::fs::read_to_string(pki.dir.path().join("root.key")).unwrap();
+    for key in [root, pki.secret("uksouth").key, PendingKey::generate().unwrap().to_pem()] {
+        assert_eq!(KeyPair::from_pem(&key).unwrap().algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
+    }
+}

@@ -15,7 +15,7 @@ use crate::Controller;
 use crate::authority::Authority;
 
 /// Further requests wait unread.
-const MOST_WAITING: usize = 2;
+const MOST_WAITING: usize = 4;
 
 static TURNS: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new(std::thread::available_parallelism().map_or(1, NonZeroUsize::get).max(2) - 1)

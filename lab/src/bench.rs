@@ -40,8 +40,8 @@ pub fn percentile(times: &[Duration], percent: usize) -> Duration {
 #[derive(Debug, Clone, Copy)]
 pub struct Summary {
     pub median: f64,
-    /// Half the range, as a percentage of the median.
-    pub spread: f64,
+    /// Half the range, as a percentage of the median. One sample has none.
+    pub spread: Option<f64>,
 }
 
 impl Summary {
@@ -49,17 +49,15 @@ impl Summary {
         let mut sorted = samples.to_vec();
         sorted.sort_by(f64::total_cmp);
         let median = (sorted[sorted.len() / 2] + sorted[(sorted.len() - 1) / 2]) / 2.0;
-        Self { median, spread: (sorted[sorted.len() - 1] - sorted[0]) * 50.0 / median }
+        let spread = (sorted[sorted.len() - 1] - sorted[0]) * 50.0 / median.abs();
+        Self { median, spread: (sorted.len() > 1 && median != 0.0).then_some(spread) }
     }
 }
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { median, spread } = self;
-        match median {
-            0.0 => f.write_str("0"),
-            ..100.0 => write!(f, "{median:.1} ±{spread:.0}%"),
-            _ => write!(f, "{median:.0} ±{spread:.0}%"),
-        }
+        write!(f, "{median:.*}", usize::from(*median != 0.0 && median.abs() < 100.0))?;
+        spread.map_or(Ok(()), |spread| write!(f, " ±{spread:.0}%"))
     }
 }

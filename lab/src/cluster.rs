@@ -18,6 +18,8 @@ pub struct Cluster {
     pub controller: Daemon,
     pub gateway: Option<Daemon>,
     pub nodes: Vec<Node>,
+    /// From a pod's being scheduled to the call of the plugin, as a runtime takes to make its sandbox.
+    pub sandbox_time: Duration,
     pub(crate) families: Families,
     pub(crate) pods: Vec<Pod>,
     pub(crate) services: Vec<Service>,
@@ -186,6 +188,7 @@ impl Cluster {
             gateway,
             families,
             nodes,
+            sandbox_time: Duration::ZERO,
             pods: Vec::new(),
             services: Vec::new(),
             enrolled,
@@ -220,6 +223,7 @@ impl Cluster {
         };
         self.pods.push(pod.clone());
         self.publish()?;
+        std::thread::sleep(self.sandbox_time);
         let started = Instant::now();
         if let Err(error) = self.call_plugin("ADD", &pod) {
             return self.remove_pod(&pod).and(Err(error));

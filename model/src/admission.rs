@@ -186,7 +186,7 @@ mod tests {
         );
         let (web, cart) = (pod("web"), pod("cart"));
         let mut caller =
-            Party { cluster: "home".parse().unwrap(), node: web.node.name, identity: web.identity };
+            Party { cluster: "home".parse().unwrap(), node: web.node.name.clone(), identity: web.identity };
         let mut call = Call {
             from: web.uid,
             to: cart.uid,
@@ -197,7 +197,8 @@ mod tests {
         };
         let mut callee = cart.identity;
         change(&mut caller, &mut callee, &mut call);
-        let callee = Party { cluster: "home".parse().unwrap(), node: cart.node.name, identity: callee };
+        let callee =
+            Party { cluster: "home".parse().unwrap(), node: cart.node.name.clone(), identity: callee };
         mesh.admit(&Flow { fenced: false, caller, callee, call }).map(|permit| permit.source().to_string())
     }
 

@@ -6,7 +6,7 @@ use crate::*;
 
 pub fn pod(name: &str) -> Pod {
     let node = Node { name: "node".parse().unwrap(), address: None, ipv6: None };
-    Pod { uid: name.parse().unwrap(), identity: Identity::new("shop", name).unwrap(), node }
+    Pod { uid: name.parse().unwrap(), identity: Identity::new("shop", name).unwrap(), node: node.into() }
 }
 
 pub fn workload(name: &str, ip: &str, enrolled: bool) -> Workload {

@@ -2,21 +2,21 @@
 //! while the next one is built from a delta, at a cost that follows the delta and not the mesh.
 
 use std::collections::BTreeSet;
-use std::hash::Hash;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rpds::HashTrieMapSync as Map;
 
 use crate::clusterset::{self, Member};
 use crate::http::rate::Scope;
+use crate::indexed::{Indexed, list, listed, unlist};
 use crate::route::{Routes, Site, Target};
 use crate::stand_in;
 use crate::tenants::Page;
 use crate::trial::Trial;
 use crate::{
-    Backend, Changes, ClusterName, Delta, Import, Namespace, NamespaceInfo, Node, NodeInfo, NodeName, Place,
-    PodUid, Resource, Route, Service, ServiceName, Settings, Slice, SliceKey, Workload,
+    Backend, ClusterName, Delta, Import, Namespace, NamespaceInfo, Node, NodeInfo, NodeName, Place, PodUid,
+    Route, Service, ServiceName, Settings, Slice, SliceKey, Workload,
 };
 
 #[derive(Debug, Clone)]
@@ -33,21 +33,13 @@ pub struct Mesh {
     services: Indexed<Service>,
     imports: Indexed<Import>,
     slices: Map<ServiceName, Vec<Arc<Slice>>>,
-    routes: Map<ServiceName, Routes>,
+    /// Worked out when first wanted, and from then on with each change. A node calls few of a large mesh's Services.
+    routes: Map<ServiceName, OnceLock<Box<Routes>>>,
     /// The pods behind each imported headless Service.
     members: Map<ServiceName, Vec<Arc<Member>>>,
     aliases: Map<IpAddr, Arc<Member>>,
     tenants: Map<u8, Arc<Page>>,
     trials: Arc<[Arc<Trial>]>,
-}
-
-/// Resources by key and by address. An address has a list, because a new pod can be given one before the old
-/// pod is reported gone, and Services can share a load balancer.
-#[derive(Debug, Clone)]
-struct Indexed<R: Resource> {
-    by_key: Map<R::Key, Arc<R>>,
-    by_ip: Map<IpAddr, Vec<Arc<R>>>,
-    addresses: fn(&R) -> Vec<IpAddr>,
 }
 
 /// What a captured address stands for.
@@ -188,7 +180,7 @@ impl Mesh {
     }
 
     pub(crate) fn routes(&self, service: &ServiceName) -> Option<&Routes> {
-        self.routes.get(service)
+        Some(self.routes.get(service)?.get_or_init(|| self.build_routes(service).into()))
     }
 
     pub(crate) fn import(&self, service: &ServiceName) -> Option<(&Import, &[Arc<Member>])> {
@@ -268,27 +260,38 @@ impl Mesh {
         (!claims.iter().any(rival)).then_some(best)
     }
 
+    /// Swaps what has not changed for the copy that is held, so that a snapshot leaves no second model in memory.
+    pub fn reuse_in(&self, delta: &mut Delta) {
+        self.workloads.reuse_in(&mut delta.workloads);
+        self.services.reuse_in(&mut delta.services);
+        for slice in &mut delta.slices.put {
+            if let Some(held) = listed(&self.slices, &slice.key.service).iter().find(|held| *held == slice) {
+                *slice = held.clone();
+            }
+        }
+    }
+
     pub fn apply(&mut self, delta: &Delta) {
         let (peers, place) = (self.settings.peers.clone(), self.place());
         let mut stale: BTreeSet<_> = delta.services.keys().chain(delta.imports.keys()).cloned().collect();
-        if delta.replaces.contains(&self.cluster) {
-            let (settings, slices, trials) =
-                (self.settings.clone(), self.slices.clone(), self.trials.clone());
-            *self = Self { settings, slices, trials, ..Self::new(self.cluster.clone(), self.node.clone()) };
+        let is_snapshot = delta.replaces.contains(&self.cluster);
+        if is_snapshot {
+            stale.extend(self.routes.keys().cloned());
+            (self.is_partial, self.tenants) = (false, Map::default());
         }
         if let Some(settings) = &delta.settings {
             self.settings = settings.clone();
         }
-        self.namespaces.apply(&delta.namespaces);
-        self.nodes.apply(&delta.nodes);
-        self.workloads.apply(&delta.workloads);
-        self.services.apply(&delta.services);
-        self.imports.apply(&delta.imports);
+        self.namespaces.apply(&delta.namespaces, is_snapshot);
+        self.nodes.apply(&delta.nodes, is_snapshot);
+        self.workloads.apply(&delta.workloads, is_snapshot);
+        self.services.apply(&delta.services, is_snapshot);
+        self.imports.apply(&delta.imports, is_snapshot);
         delta.tenants.remove.iter().for_each(|index| _ = self.tenants.remove_mut(index));
         delta.tenants.put.iter().for_each(|page| self.tenants.insert_mut(page.index, page.clone()));
 
         let outlook_changed = peers != self.settings.peers || place != self.place();
-        if delta.nodes.keys().next().is_some() {
+        if is_snapshot || delta.nodes.keys().next().is_some() {
             let own = self.nodes.by_key.get(&self.node);
             self.lacks_ipv4 = own.is_some_and(|node| !node.addresses.iter().any(IpAddr::is_ipv4));
             let here = self.place();
@@ -350,11 +353,9 @@ impl Mesh {
             [] => self.service(name).is_some_and(|service| service.global) || self.import(name).is_some(),
             _ => only.contains(name),
         };
-        let stranded = self
-            .routes
-            .iter()
-            .filter(|(name, routes)| concerned(name) && routes.depend_on(target, !only.is_empty()));
-        stranded.map(|(name, _)| name).collect()
+        let is_stranded =
+            |name| self.routes(name).is_some_and(|routes| routes.depend_on(target, !only.is_empty()));
+        self.routes.keys().filter(|name| concerned(name) && is_stranded(name)).collect()
     }
 
     /// Whether any cluster or endpoint goes by this name.
@@ -385,39 +386,42 @@ impl Mesh {
         self.service(name).is_some() || self.import(name).is_some()
     }
 
+    fn build_routes(&self, name: &ServiceName) -> Routes {
+        let (service, import, (_, zone)) = (self.service(name), self.imports.by_key.get(name), self.place());
+        let site = Site {
+            cluster: &self.cluster,
+            node: &self.node,
+            region: self.region(),
+            zone: zone.as_ref(),
+            peers: &self.settings.peers,
+        };
+        let tried = |imported| {
+            let mut changes = self.trial(&name.namespace)?.traffic.iter();
+            changes.find(|change| change.0 == *name && change.1 == imported).map(|change| change.2.clone())
+        };
+        let (tried_service, tried_import) = (
+            service
+                .zip(tried(false))
+                .map(|(service, traffic)| Service { traffic, ..Service::clone(service) }),
+            import.zip(tried(true)).map(|(import, traffic)| Import { traffic, ..Import::clone(import) }),
+        );
+        Routes::build(
+            tried_service.as_ref().or(service.map(Arc::as_ref)),
+            tried_import.as_ref().or(import.map(Arc::as_ref)),
+            listed(&self.slices, name),
+            &site,
+        )
+    }
+
     fn rebuild(&mut self, name: ServiceName) {
-        let (service, import) = (self.services.by_key.get(&name), self.imports.by_key.get(&name));
-        let slices = listed(&self.slices, &name);
-        if service.is_none() && import.is_none() && slices.is_empty() {
+        let (import, slices) = (self.imports.by_key.get(&name), listed(&self.slices, &name));
+        if !self.knows_service(&name) && slices.is_empty() {
             self.routes.remove_mut(&name);
         } else {
-            let (_, zone) = self.place();
-            let site = Site {
-                cluster: &self.cluster,
-                node: &self.node,
-                region: self.region(),
-                zone: zone.as_ref(),
-                peers: &self.settings.peers,
-            };
-            let tried = |imported| {
-                let mut changes = self.trial(&name.namespace)?.traffic.iter();
-                changes.find(|change| change.0 == name && change.1 == imported).map(|change| change.2.clone())
-            };
-            let (tried_service, tried_import) = (
-                service
-                    .zip(tried(false))
-                    .map(|(service, traffic)| Service { traffic, ..Service::clone(service) }),
-                import.zip(tried(true)).map(|(import, traffic)| Import { traffic, ..Import::clone(import) }),
-            );
-            let routes = Routes::build(
-                tried_service.as_ref().or(service.map(Arc::as_ref)),
-                tried_import.as_ref().or(import.map(Arc::as_ref)),
-                slices,
-                &site,
-            );
+            let in_use = self.routes.get(&name).and_then(OnceLock::get);
+            let routes = in_use.map(|_| Box::new(self.build_routes(&name)).into()).unwrap_or_default();
             self.routes.insert_mut(name.clone(), routes);
         }
-
         for alias in listed(&self.members, &name).iter().filter_map(|member| member.alias) {
             self.aliases.remove_mut(&alias);
         }
@@ -428,48 +432,6 @@ impl Mesh {
             member.alias.into_iter().for_each(|alias| self.aliases.insert_mut(alias, member.clone()));
             list(&mut self.members, &name, &member);
         }
-    }
-}
-
-impl<R: Resource> Indexed<R> {
-    fn new(addresses: fn(&R) -> Vec<IpAddr>) -> Self {
-        Self { by_key: Map::default(), by_ip: Map::default(), addresses }
-    }
-
-    fn at(&self, ip: IpAddr) -> &[Arc<R>] {
-        listed(&self.by_ip, &ip)
-    }
-
-    fn apply(&mut self, changes: &Changes<R>) {
-        for key in changes.keys() {
-            for ip in self.by_key.get(key).map(|old| (self.addresses)(old)).unwrap_or_default() {
-                unlist(&mut self.by_ip, &ip, |held| held.key() == key);
-            }
-            self.by_key.remove_mut(key);
-        }
-        for value in &changes.put {
-            (self.addresses)(value).iter().for_each(|ip| list(&mut self.by_ip, ip, value));
-            self.by_key.insert_mut(value.key().clone(), value.clone());
-        }
-    }
-}
-
-fn listed<'a, K: Eq + Hash, V>(index: &'a Map<K, Vec<Arc<V>>>, key: &K) -> &'a [Arc<V>] {
-    index.get(key).map_or(&[], Vec::as_slice)
-}
-
-fn list<K: Clone + Eq + Hash, V>(index: &mut Map<K, Vec<Arc<V>>>, key: &K, value: &Arc<V>) {
-    match index.get_mut(key) {
-        Some(values) => values.push(value.clone()),
-        None => index.insert_mut(key.clone(), vec![value.clone()]),
-    }
-}
-
-fn unlist<K: Clone + Eq + Hash, V>(index: &mut Map<K, Vec<Arc<V>>>, key: &K, is_it: impl Fn(&V) -> bool) {
-    let Some(values) = index.get_mut(key) else { return };
-    values.retain(|value| !is_it(value));
-    if values.is_empty() {
-        index.remove_mut(key);
     }
 }
 
@@ -527,7 +489,7 @@ mod tests {
     #[test]
     fn a_node_cannot_take_an_address_from_another_nodes_pod() {
         let (mut mesh, mut thief) = (mesh(vec![]), workload("thief", "10.244.1.2", true));
-        thief.pod.node.name = "stolen".parse().unwrap();
+        Arc::make_mut(&mut thief.pod.node).name = "stolen".parse().unwrap();
         put_workloads(&mut mesh, [workload("victim", "10.244.1.2", true), thief.clone()]);
         let address = "10.244.1.2:80".parse().unwrap();
         assert!(

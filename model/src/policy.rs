@@ -1,7 +1,6 @@
 //! Policy, for the traffic that the CNI no longer sees: egress at the source, against the endpoint that was
 //! picked, and ingress at the destination.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -9,9 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::http::rules::Routing;
-use crate::{AccessPolicy, Denial, Flow, Mesh, Name, Namespace, Reason, Workload, access};
-
-pub type Labels = BTreeMap<String, String>;
+use crate::{AccessPolicy, Denial, Flow, Labels, Mesh, Name, Namespace, Reason, Workload, access};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Received")]
@@ -140,15 +137,16 @@ impl Selector {
     }
 
     fn matches(&self, labels: &Labels, all_labels_known: bool) -> bool {
-        self.0.iter().all(|each| each.holds(labels) && (all_labels_known || labels.contains_key(&each.key)))
+        self.0.iter().all(|each| each.holds(labels) && (all_labels_known || labels.get(&each.key).is_some()))
     }
 }
 
 impl Requirement {
     pub fn holds(&self, labels: &Labels) -> bool {
         let found = labels.get(&self.key);
-        found.is_some_and(|value| self.values.as_ref().is_none_or(|values| values.contains(value)))
-            != self.negated
+        found.is_some_and(|value| {
+            self.values.as_ref().is_none_or(|values| values.iter().any(|each| each == value))
+        }) != self.negated
     }
 }
 
@@ -297,7 +295,7 @@ impl Mesh {
 
         // A remote pod is as reachable as the Service's local ones. When it is needed there may be none left,
         // so a pod with just the labels that the Service selects stands in for them.
-        let none = Labels::new();
+        let none = Labels::default();
         let (labels, port_names) = self
             .service(service)
             .map_or((&none, &[][..]), |local| (&local.selector, &local.target_port_names));

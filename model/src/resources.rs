@@ -83,7 +83,7 @@ impl Peer {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Node {
     pub name: NodeName,
     /// Where its proxy takes tunnels. Without one, its enrolled pods are unreachable from other nodes.
@@ -111,7 +111,8 @@ pub struct NodeInfo {
 pub struct Pod {
     pub uid: PodUid,
     pub identity: Identity,
-    pub node: Node,
+    #[serde(deserialize_with = "compact::node")]
+    pub node: Arc<Node>,
 }
 
 /// A scheduled pod of this cluster that has its own network and has not finished.

@@ -9,7 +9,7 @@ use crate::http::rate::RateLimit;
 use crate::http::tenancy::TenantRouting;
 
 /// A region or a zone, as a node's label gives it.
-pub type Place = Arc<str>;
+pub type Place = arcstr::ArcStr;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -16,18 +16,22 @@ const BUSY_FOR: Duration = Duration::from_millis(300);
 const DRAIN_PATIENCE: Duration = Duration::from_secs(8);
 const OPEN_PATIENCE: Duration = Duration::from_secs(30);
 
-/// How long a quiet tunnel goes unpinged. Up to 6,000 of them together cost 100 pings a second.
+/// How long a quiet tunnel goes unpinged. Up to 3,000 of them together cost 100 pings a second.
 pub fn ping_interval(tunnels: usize) -> Duration {
-    Duration::from_millis(10 * tunnels as u64).clamp(PING_AFTER, DEAD_AFTER / 2)
+    Duration::from_millis(10 * tunnels as u64).clamp(PING_AFTER, DEAD_AFTER / 4)
 }
 
 pub fn is_busy(active: Instant, now: Instant) -> bool {
     now < active + BUSY_FOR
 }
 
+pub fn is_silent(heard: Instant, now: Instant, ping_after: Duration) -> bool {
+    now >= heard + ping_after + (HEARD_LATELY - PING_AFTER)
+}
+
 /// Whether even a ping has gone unanswered.
 pub fn is_overdue(heard: Instant, spoke: Instant, now: Instant, ping_after: Duration) -> bool {
-    now >= heard + ping_after + Duration::from_secs(1)
+    is_silent(heard, now, ping_after)
         || (spoke > heard + Duration::from_secs(2) && now > spoke + Duration::from_secs(1))
 }
 
@@ -164,7 +168,7 @@ mod tests {
             keep(true, false, 8),
             "while only listening"
         );
-        assert_eq!([1, 3000, 100_000].map(|tunnels| ping_interval(tunnels).as_secs()), [4, 30, 60]);
+        assert_eq!([1, 2000, 100_000].map(|tunnels| ping_interval(tunnels).as_secs()), [4, 20, 30]);
         assert_eq!(lifetime.upkeep(at(9), at(0), at(0), at(0), ping_interval(3000)), keep(false, false, 30));
         assert_eq!(
             [30, 31].map(|now| is_overdue(at(0), at(30), at(now), ping_interval(3000))),

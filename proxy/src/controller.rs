@@ -130,7 +130,10 @@ async fn session(
                     credentials.trust_changed(told.insert(trust), SystemTime::now());
                     let _ = node.saver.send(News::Trust);
                 }
-                update.iter_mut().for_each(|delta| node.mesh.load().keep_newer_tenants(Arc::make_mut(delta)));
+                if let Some(delta) = update.as_mut().map(Arc::make_mut) {
+                    node.mesh.load().keep_newer_tenants(delta);
+                    node.mesh.load().reuse_in(delta);
+                }
                 update.iter().for_each(|delta| drop(node.saver.send(News::Model(delta.clone()))));
                 if let Some(delta) = update && apply(node, local, &delta) {
                     credentials.want(local.borrow().workloads.values(), SystemTime::now());

@@ -13,6 +13,9 @@ use causeway_wire::sni::Digest;
 use crate::node::Node;
 use crate::saved::{Key, News};
 
+/// At once, so that a new pod's request does not queue behind all the node's renewals.
+const MOST_ASKED: usize = 2;
+
 pub struct Credentials {
     node: &'static Node,
     entries: HashMap<Identity, Entry>,
@@ -112,22 +115,35 @@ impl Credentials {
     }
 
     pub fn next_due(&self) -> Option<SystemTime> {
-        self.entries.values().filter(|entry| !entry.is_asked).map(|entry| entry.renewal.due()).min()
+        let unasked = self.entries.values().filter(|entry| !entry.is_asked);
+        unasked.map(|entry| entry.renewal.due()).min().filter(|_| self.room() > 0)
+    }
+
+    fn room(&self) -> usize {
+        MOST_ASKED.saturating_sub(self.entries.values().filter(|entry| entry.is_asked).count())
     }
 
     pub fn requests(&mut self, now: SystemTime) -> Result<Vec<SignRequest>, causeway_ca::Error> {
-        let due = self.entries.iter_mut().filter(|(_, entry)| !entry.is_asked && entry.renewal.due() <= now);
-        due.map(|(identity, entry)| {
-            entry.renewal.requested(now);
-            entry.is_asked = true;
-            let key = entry.pending.take().map_or_else(PendingKey::generate, Ok)?;
-            Ok(SignRequest {
-                identity: identity.clone(),
-                pod: entry.pod.clone(),
-                csr: entry.pending.insert(key).csr()?,
+        let room = self.room();
+        let mut due: Vec<_> = self
+            .entries
+            .iter_mut()
+            .filter(|(_, entry)| !entry.is_asked && entry.renewal.due() <= now)
+            .collect();
+        due.sort_by_key(|(_, entry)| (entry.current.is_some(), entry.renewal.due()));
+        due.into_iter()
+            .take(room)
+            .map(|(identity, entry)| {
+                entry.renewal.requested(now);
+                entry.is_asked = true;
+                let key = entry.pending.take().map_or_else(PendingKey::generate, Ok)?;
+                Ok(SignRequest {
+                    identity: identity.clone(),
+                    pod: entry.pod.clone(),
+                    csr: entry.pending.insert(key).csr()?,
+                })
             })
-        })
-        .collect()
+            .collect()
     }
 
     pub fn complete(&mut self, SignResponse { identity, chain }: SignResponse, now: SystemTime) {

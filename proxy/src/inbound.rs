@@ -104,7 +104,7 @@ async fn serve_stream(worker: &'static Worker, ends: Rc<Ends>, offer: Box<Offer>
             }
         }
         stop => {
-            if let Some(ticket) = relay.close(stop).await {
+            if let Some(ticket) = Box::pin(relay.close(stop)).await {
                 node.arrivals.cancel(pair, ticket);
                 node.succession.successor().inspect(|successor| successor.cancel(pair, ticket));
             }

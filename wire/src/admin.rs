@@ -202,6 +202,8 @@ pub struct EndpointSheet {
     pub name: String,
     pub zone: Option<Place>,
     pub breaker: String,
+    /// Why it takes no calls, if that is its own doing.
+    pub fault: Option<String>,
     pub in_flight: u32,
     /// `None` within the node, and outside the mesh.
     pub path: Option<PathStatus>,

@@ -126,12 +126,10 @@ fn denial(endpoint: &EndpointSheet) -> Option<&Ruling> {
 
 /// Why it takes no calls, if it takes none.
 fn obstacle(endpoint: &EndpointSheet) -> Option<String> {
-    match (denial(endpoint), &endpoint.path, endpoint.breaker.as_str()) {
+    match (denial(endpoint), &endpoint.path) {
         (Some(ruling), ..) => Some(format!("denied: {}", ruling.why)),
-        (_, Some(path), _) if !path.answers => Some("the node does not answer on port 15443".into()),
-        (.., breaker) if breaker.starts_with("closed") => None,
-        (.., breaker) if breaker.contains("open") => Some("ejected for its errors".into()),
-        (.., breaker) => Some(breaker.into()),
+        (_, Some(path)) if !path.answers => Some("the node does not answer on port 15443".into()),
+        _ => endpoint.fault.clone(),
     }
 }
 

@@ -26,7 +26,7 @@ pub fn rule(
     warnings: &mut Vec<String>,
 ) -> Option<PlaintextRule> {
     let (metadata, mut open_ports) = (&pod.metadata, BTreeSet::new());
-    let rule = PlaintextRule::new(mesh_only, policies, &metadata.labels)?;
+    let rule = PlaintextRule::new(mesh_only, policies, &(&metadata.labels).into())?;
     let listed = metadata
         .annotations
         .plaintext_ports

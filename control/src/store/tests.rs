@@ -197,3 +197,27 @@ fn the_global_label_exports_nothing_of_a_headless_service() {
             .any(|warning| warning.contains("needs a ClusterIP"))
     );
 }
+
+#[test]
+fn a_change_of_nodes_gives_what_starting_afresh_would() {
+    let node = |name: &str, zone: &str, range: &str| {
+        format!(
+            "{{apiVersion: v1, kind: Node, metadata: {{name: {name}, labels: {{topology.kubernetes.io/zone: {zone}}}}}, spec: {{podCIDRs: [{range}]}}}}"
+        )
+    };
+    let learning = || Store::new("home".parse().unwrap(), vec![], Ranges::default(), None);
+    let (mut store, mut text, mut model, mut settings) =
+        (learning(), SHOP.to_owned(), Inventory::default(), None);
+    model.apply(&load(&mut store, SHOP));
+    for change in
+        [node("n2", "z2", "10.244.0.0/30"), node("n1", "z1", "10.9.0.0/28"), node("n2", "z2", "10.7.0.0/24")]
+    {
+        let delta = load(&mut store, &change);
+        model.apply(&delta);
+        settings = delta.settings.or(settings);
+        text += &format!("\n---\n{change}");
+        let (fresh, mut expected) = (load(&mut learning(), &text), Inventory::default());
+        expected.apply(&fresh);
+        assert_eq!((&model, &settings), (&expected, &fresh.settings), "after {change}");
+    }
+}

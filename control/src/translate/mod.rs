@@ -214,7 +214,7 @@ fn info(
         unreadable: None,
         routes: Vec::new(),
         name: metadata.name.clone(),
-        labels,
+        labels: labels.into(),
         policies: scope
             .of_kind(Kind::NetworkPolicy)
             .map(|policy| network::translate(policy, warnings))
@@ -271,7 +271,7 @@ fn service(object: &objects::Service, warnings: &mut Vec<String>) -> Service {
         ports: tcp_ports(spec).map(|(_, port, _)| port).collect(),
         http_ports: tcp_ports(spec).filter_map(|(_, port, protocol)| Some((port, protocol?))).collect(),
         balancing: spec.routing.balancing(),
-        selector: spec.selector.clone().into(),
+        selector: Arc::new((&spec.selector).into()),
         traffic: None,
         target_port_names: spec
             .ports

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use causeway_model::{Identity, Name, NamespaceInfo, Node, Pod, Reason, Workload};
+use causeway_model::{Identity, Labels, Name, NamespaceInfo, Node, Pod, Reason, Workload};
 use causeway_wire::control::Report;
 
 use super::fences::Fences;
@@ -144,13 +144,14 @@ fn workload(
                 ipv6: node
                     .and_then(|node| internal_ips(node).find(IpAddr::is_ipv6))
                     .filter(|ip| Some(*ip) != address),
-            },
+            }
+            .into(),
         },
         name: metadata.name.clone(),
         ips: distinct(status.pod_ips.iter().map(|entry| entry.ip).chain([status.pod_ip])),
         enrolled: namespace_enrolled && exclusion(object, nodes).is_none(),
         terminating: metadata.deletion_timestamp.is_some(),
-        labels: metadata.labels.clone().into(),
+        labels: Labels::from(&metadata.labels).into(),
         named_ports: tcp_ports.filter_map(|port| Some((port.name.clone()?, port.container_port))).collect(),
         plaintext: None,
         foreign_policy: None,

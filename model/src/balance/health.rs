@@ -9,7 +9,7 @@ use super::latency::{Latency, Sample};
 use super::outlook::Usage;
 use super::spill::Damper;
 use crate::route::{Member, Tier};
-use crate::{Place, Traffic};
+use crate::{Place, PodUid, Target, Traffic};
 
 /// Where most hosts of a tier fail only now and then, the tier is overloaded, and ejecting some would sink
 /// the rest. A host then needs this many times the usual run of errors.
@@ -35,6 +35,7 @@ pub(super) struct Host {
     pub connections: u32,
     pub latency: Option<Latency>,
     name: String,
+    pod: Option<PodUid>,
     pub tier: u64,
     used: Instant,
 }
@@ -53,6 +54,7 @@ pub(super) struct TierHealth {
 #[derive(Debug, PartialEq)]
 pub struct Ejection {
     pub host: String,
+    pub pod: Option<PodUid>,
     pub why: &'static str,
     pub time: Duration,
 }
@@ -103,6 +105,7 @@ impl Health {
             connections: 0,
             latency: None,
             name: member.target().to_string(),
+            pod: if let Target::Pod { pod, .. } = member.target() { Some(pod.uid.clone()) } else { None },
             tier: tier.key,
             used: now,
         };
@@ -135,7 +138,12 @@ impl Health {
         let patient = strained || self.tiers.get(&tier).is_some_and(|tier| tier.damper.is_near_capacity(now));
         let Some(host) = self.hosts.get_mut(&ticket.host) else { return false };
         let mut eject = |host: &mut Host, why| {
-            self.news.push(Ejection { host: host.name.clone(), why, time: host.breaker.eject(policy, now) });
+            self.news.push(Ejection {
+                host: host.name.clone(),
+                pod: host.pod.clone(),
+                why,
+                time: host.breaker.eject(policy, now),
+            });
         };
         match (purpose, host.breaker.is_closed()) {
             (Purpose::Settled, _) | (Purpose::Ordinary, false) => {}
@@ -201,7 +209,7 @@ impl Health {
             for (rank, _) in rated.iter().filter(|(_, rate)| *rate < threshold) {
                 let Some(host) = self.hosts.get_mut(rank) else { continue };
                 let (why, time) = ("it succeeds less often than the others", host.breaker.eject(policy, now));
-                self.news.push(Ejection { host: host.name.clone(), why, time });
+                self.news.push(Ejection { host: host.name.clone(), pod: host.pod.clone(), why, time });
             }
         }
     }

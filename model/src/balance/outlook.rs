@@ -9,6 +9,8 @@ use super::{Balancer, Network, Now, Search};
 use crate::route::{Nearness, SUBSET};
 use crate::{Place, Route, Target, Traffic};
 
+const FAILING: &str = "fails its health check";
+
 /// A service that has not been called for this long is not failed over.
 const RECENT: Duration = Duration::from_secs(30);
 
@@ -29,6 +31,8 @@ pub struct HostOutlook<'a> {
     pub target: Target<'a>,
     pub zone: Option<&'a Place>,
     pub breaker: String,
+    /// Why it takes no calls, if that is its own doing.
+    pub fault: Option<&'static str>,
     pub in_flight: u32,
 }
 
@@ -71,15 +75,19 @@ impl Balancer {
             let (tier, hosts) = (view.tier, &self.health.hosts);
             let host = |member: &'a crate::route::Member| {
                 let known = hosts.get(&member.rank);
-                let breaker = match known {
-                    _ if member.is_failing() => "fails its health check".into(),
-                    Some(host) => host.breaker.describe(now.instant),
-                    None => "closed".into(),
+                let (breaker, fault) = match known.map(|host| &host.breaker) {
+                    _ if member.is_failing() => (FAILING.into(), Some(FAILING)),
+                    Some(breaker) => (
+                        breaker.describe(now.instant),
+                        (!breaker.is_closed()).then_some("ejected for its errors"),
+                    ),
+                    None => ("closed".into(), None),
                 };
                 HostOutlook {
                     target: member.target(),
                     zone: member.zone(),
                     breaker,
+                    fault,
                     in_flight: known.map_or(0, |host| host.connections),
                 }
             };

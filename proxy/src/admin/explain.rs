@@ -89,7 +89,7 @@ fn look(worker: &'static Worker, pod: &LocalPod, called: &ServicePort) -> Result
 fn endpoint(
     dialler: &Dialler<'_>,
     route: &Route,
-    HostOutlook { target, zone, breaker, in_flight }: HostOutlook<'_>,
+    HostOutlook { target, zone, breaker, fault, in_flight }: HostOutlook<'_>,
 ) -> EndpointSheet {
     let (mesh, target) = (dialler.mesh, dialler.mesh.secure(target).unwrap_or(target));
     let name = match target {
@@ -108,6 +108,7 @@ fn endpoint(
         name,
         zone: zone.cloned(),
         breaker,
+        fault: fault.map(Into::into),
         in_flight,
         path: dialler.path(target, Arc::clone).map(|path| path.status()),
         flow,

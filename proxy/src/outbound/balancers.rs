@@ -182,7 +182,13 @@ impl Shared {
             let mut balancer = self.lock();
             (change(&mut balancer), balancer.health.take_news())
         };
-        for Ejection { host, why, time } in news {
+        for Ejection { mut host, pod, why, time } in news {
+            // Only this cluster's pods are known by name.
+            host.extend(
+                pod.and_then(|uid| {
+                    self.node.mesh.load().workload(&uid).map(|pod| format!(" ({})", pod.name))
+                }),
+            );
             self.node.metrics.host_ejected(&self.service);
             self.node
                 .notices

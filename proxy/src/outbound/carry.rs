@@ -25,7 +25,7 @@ pub async fn carry(worker: &'static Worker, mut relay: Box<Relay>, mut tunnel: R
     drop(tunnel);
     match ended {
         Ok(claim) => Box::pin(hand_over(relay, claim)).await,
-        Err(stop) => drop(relay.close(stop).await),
+        Err(stop) => drop(Box::pin(relay.close(stop)).await),
     }
 }
 

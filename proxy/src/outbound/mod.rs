@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use causeway_cni::{Held, Intake, Syn, receive_held};
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::{LocalBoxFuture, try_join, try_join_all};
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::sync::oneshot;
@@ -36,8 +36,7 @@ use crate::handover::Role;
 use crate::node::LocalPod;
 use crate::quota::{Purpose, Share};
 use crate::readiness::Watched;
-use crate::relay::{self, App, Client, Pass, Relay};
-use crate::tunnel::Tunnel;
+use crate::relay::{self, Client, Pass};
 use crate::worker::{Seat, Worker};
 use crate::{dns, http};
 
@@ -177,12 +176,12 @@ async fn carry_accepted(
             None => dial_plain(&pod, to).await,
         };
         upstream
-            .map(|upstream| Joined::new(worker, client, upstream, share))
+            .map(|upstream| join(worker, client, upstream, share))
             .map_err(|failure| report(worker, &pod, to, &failure))
             .ok()
     });
     if let Some(joined) = opened.await {
-        joined.carry(worker).await;
+        joined.await;
     }
 }
 
@@ -195,11 +194,13 @@ async fn carry_held(worker: &'static Worker, pod: Arc<LocalPod>, syn: Syn, held:
             None
         })
     });
-    let Some((socket, upstream, share)) = opened.await else { return };
+    let joined = opened
+        .await
+        .and_then(|(socket, upstream, share)| Some(join(worker, Client::new(socket).ok()?, upstream, share)));
     // A burst of first connections all opens here, where the pod's tunnels are.
     let _seat = worker.seat();
-    if let Ok(client) = Client::new(socket) {
-        Joined::new(worker, client, upstream, share).carry(worker).await;
+    if let Some(joined) = joined {
+        joined.await;
     }
 }
 
@@ -276,32 +277,21 @@ impl Waiting {
     }
 }
 
-/// An application's connection and the one it was put through to.
-enum Joined {
-    Tunnelled(Box<Relay>, Rc<Tunnel>),
-    Spliced(Vec<App>, Pass),
-}
-
-impl Joined {
-    fn new(
-        worker: &Worker,
-        client: Client,
-        Upstream { way, permission, place }: Upstream,
-        share: Share,
-    ) -> Self {
-        let pass = Pass { share, permission, place };
-        match way {
-            Way::Stream { pipe, tunnel, frames_sent } => {
-                Self::Tunnelled(Box::new(client.into_relay(pipe, frames_sent, worker.node, pass)), tunnel)
-            }
-            Way::Socket(mut server) => Self::Spliced(vec![client.into_app(&mut server), server], pass),
+/// Carries an application's connection to the one that it was put through to. Each way is boxed, so that neither
+/// keeps room for the other's state.
+fn join(
+    worker: &'static Worker,
+    client: Client,
+    Upstream { way, permission, place }: Upstream,
+    share: Share,
+) -> LocalBoxFuture<'static, ()> {
+    let pass = Pass { share, permission, place };
+    match way {
+        Way::Stream { pipe, tunnel, frames_sent } => {
+            Box::pin(carry(worker, Box::new(client.into_relay(pipe, frames_sent, worker.node, pass)), tunnel))
         }
-    }
-
-    async fn carry(self, worker: &'static Worker) {
-        match self {
-            Self::Spliced(apps, pass) => relay::splice(worker.node, apps, pass).await,
-            Self::Tunnelled(relay, tunnel) => carry(worker, relay, tunnel).await,
+        Way::Socket(mut server) => {
+            Box::pin(relay::splice(worker.node, vec![client.into_app(&mut server), server], pass))
         }
     }
 }

@@ -58,6 +58,7 @@ pub struct Tunnel {
     pub(super) pedigree: Pedigree,
     retirement: Notify,
     pub(super) used: Cell<Instant>,
+    pub(super) ping_after: Cell<Duration>,
     /// When the oldest open that may be unanswered was sent.
     asked: Cell<Option<Instant>>,
     /// Since the last check.
@@ -183,6 +184,7 @@ impl Tunnel {
             leaving: Cell::new(Leaving::None),
             retirement: Notify::new(),
             used: Cell::new(Instant::now()),
+            ping_after: Cell::new(upkeep::PING_AFTER),
             asked: Cell::new(None),
             opens: Cell::new(0),
             bulk: Rc::default(),
@@ -196,6 +198,11 @@ impl Tunnel {
 
     pub fn heard(&self) -> Instant {
         self.pulse.heard()
+    }
+
+    /// It has answered its pings, however far apart they are.
+    pub(super) fn is_alive(&self) -> bool {
+        self.path.is_good() && !upkeep::is_silent(self.pulse.heard(), Instant::now(), self.ping_after.get())
     }
 
     pub fn heard_lately(&self) -> bool {

@@ -72,7 +72,7 @@ async fn keep_up(
         (false, None, false, None, false);
     let (node, mut trust, mut role) =
         (worker.node, worker.node.trust.changed.subscribe(), worker.node.succession.role.subscribe());
-    let (is_tcp, mut ping_after) = (passage.way != Way::Quic, upkeep::PING_AFTER);
+    let is_tcp = passage.way != Way::Quic;
     loop {
         let (has_newer_root, superseded) =
             (tunnel.pedigree.check(node)?, node.succession.successor().is_some());
@@ -82,8 +82,9 @@ async fn keep_up(
         let (vitals, now) = (check(ping).await?, Instant::now());
         // It holds for the whole of a silence. QUIC has its own pings.
         if is_tcp && upkeep::is_busy(pulse.heard(), now) {
-            ping_after = upkeep::ping_interval(worker.pool.size() * node.config.workers.get());
+            tunnel.ping_after.set(upkeep::ping_interval(worker.pool.size() * node.config.workers.get()));
         }
+        let ping_after = tunnel.ping_after.get();
         let (streams, opens, bulk) =
             (pulse.streams(), tunnel.opens.take(), Rc::strong_count(&tunnel.bulk) - 1);
         if streams > 0 {

@@ -44,7 +44,7 @@ impl Pool {
         self.slots
             .borrow()
             .get(key)
-            .is_some_and(|slot| matches!(slot.get(), Some(Ok(tunnel)) if tunnel.heard_lately()))
+            .is_some_and(|slot| matches!(slot.get(), Some(Ok(tunnel)) if tunnel.is_alive()))
     }
 
     /// `old` goes on taking streams until its successor is ready.

@@ -123,7 +123,7 @@ an_ejection_is_an_event_on_the_service() {
     says 'No resources' "${events[@]}"
     from a near 'killall httpd'
     says '^(uksouth/cart-[^ ]+ ?)+$' answers http://brittle 20
-    eventually says "Warning +Ejected +service/brittle +on node a1, ejected port 8080 of pod $uid" "${events[@]}"
+    eventually says "Warning +Ejected +service/brittle +on node a1, ejected port 8080 of pod $uid .*\(near\)" "${events[@]}"
     a -n shop delete service/zoned service/brittle pod/near
 }
 scenario an_ejection_is_an_event_on_the_service
