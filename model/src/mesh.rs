@@ -510,6 +510,28 @@ mod tests {
     }
 
     #[test]
+    fn a_snapshot_reuses_what_is_held_and_removes_the_rest() {
+        let mut mesh = mesh(vec![]);
+        put_workloads(
+            &mut mesh,
+            [
+                workload("a", "10.244.0.1", true),
+                workload("b", "10.244.0.2", true),
+                workload("c", "10.244.0.3", true),
+            ],
+        );
+        let (uid, mut delta) = ("a".parse().unwrap(), snapshot(vec![]));
+        let held = mesh.workload(&uid).unwrap().clone();
+        delta.workloads.put =
+            vec![workload("a", "10.244.0.1", true).into(), workload("b", "10.244.0.4", true).into()];
+        mesh.reuse_in(&mut delta);
+        mesh.apply(&delta);
+        assert!(Arc::ptr_eq(&held, mesh.workload(&uid).unwrap()));
+        let claims = [1, 2, 3, 4].map(|last| mesh.workloads.at([10, 244, 0, last].into()).len());
+        assert_eq!((claims, mesh.workloads().count()), ([1, 0, 0, 1], 2));
+    }
+
+    #[test]
     fn dropping_a_peer_drops_its_endpoints() {
         let mut mesh = mesh(vec![slice("home", &[("a", Ready)]), slice("east", &[("b", Ready)])]);
         mesh.apply(&Delta { settings: Some(Arc::default()), ..Delta::default() });

@@ -296,3 +296,23 @@ fn clocks_five_minutes_apart_do_no_harm() {
         Ok(())
     });
 }
+
+#[test]
+fn the_idle_tunnels_of_pods_that_have_gone_do_not_hold_up_a_rotation() {
+    over_both(|| {
+        let Across { mut lab, web, cart, service } = two_clusters()?;
+        let (till, lasting) = (
+            lab.clusters[HOME].add_pod(PodSpec::new("till", 0))?,
+            lab.clusters[HOME].add_pod(PodSpec::new("db", 1))?,
+        );
+        serve_name(&lasting, PORT);
+        await_answer(&till, (lasting.ip, PORT), &lasting)?;
+        ping(&connect(&web, (service, PORT))?, "hi")?;
+        // One tunnel loses its caller, and the other its callee.
+        lab.clusters[HOME].remove_pod(&till)?;
+        lab.clusters[AWAY].remove_pod(&cart)?;
+        ca("rotate --timeout 40s", &TWO)?;
+        assert_eq!(TWO.map(root_count), [1, 1]);
+        Ok(())
+    });
+}

@@ -74,8 +74,7 @@ async fn keep_up(
         (worker.node, worker.node.trust.changed.subscribe(), worker.node.succession.role.subscribe());
     let is_tcp = passage.way != Way::Quic;
     loop {
-        let (has_newer_root, superseded) =
-            (tunnel.pedigree.check(node)?, node.succession.successor().is_some());
+        let (is_stale, superseded) = (tunnel.pedigree.check(node)?, node.succession.successor().is_some());
         tunnel.set_superseded(superseded);
         // The last one may have been answered meanwhile.
         ping &= !upkeep::is_busy(pulse.heard().min(pulse.spoke()), Instant::now());
@@ -129,14 +128,17 @@ async fn keep_up(
                 Upkeep::Close(reason) => return Err(io::Error::other(reason)),
                 Upkeep::Keep { ping, retire, check_at } => (ping, retire, check_at),
             };
-        let outdated = has_newer_root || latest != *passage || (troubled && stalled_since.is_none());
+        let outdated = is_stale || latest != *passage || (troubled && stalled_since.is_none());
         // QUIC's streams do not wait for each other, and on a short path nobody waits long.
         let in_the_way = std::mem::replace(&mut bulk_before, bulk > 0)
             && bulk > 0
             && (streams > bulk || opens > 0)
             && is_tcp
             && pulse.reach() > 0;
+        // Left until it is idle, it would hold up a rotation.
+        let caller_is_gone = is_stale && streams == 0 && !node.holds_certificate_for(&tunnel.key.caller);
         if retire
+            || caller_is_gone
             || (superseded && now > tunnel.used.get() + Duration::from_secs(1))
             || latest.epoch != passage.epoch
             || tunnel.is_sent_away()

@@ -26,7 +26,7 @@ impl Pedigree {
     }
 
     /// Fails if the tunnel must close at once. Returns whether it should be replaced, since this end has a
-    /// certificate under another root by now.
+    /// certificate under another root by now, or none.
     pub fn check(&self, node: &Node) -> io::Result<bool> {
         let roots = node.trust.roots();
         [&self.own, &self.peer]
@@ -37,6 +37,6 @@ impl Pedigree {
             .svids
             .load()
             .get(&self.identity)
-            .is_some_and(|(_, svid)| svid.holder.lineage.root != self.own.root))
+            .is_none_or(|(_, svid)| svid.holder.lineage.root != self.own.root))
     }
 }

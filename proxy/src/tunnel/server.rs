@@ -232,10 +232,10 @@ impl Inlet {
         let (mut trust, mut role) = (node.trust.changed.subscribe(), node.succession.role.subscribe());
         let _in_use = self.pedigree.use_roots(node);
         while node.mesh.load().trusts(&self.ends.pair.0.cluster) {
-            let (has_newer_root, vitals, now) = (self.pedigree.check(node)?, check().await?, Instant::now());
+            let (is_stale, vitals, now) = (self.pedigree.check(node)?, check().await?, Instant::now());
             let departing = node.succession.successor().is_some()
                 || self.gateway.is_some_and(|ip| node.departures.concerns(ip, born));
-            if (has_newer_root || departing || vitals.stuck) && !std::mem::replace(&mut asked, true) {
+            if (is_stale || departing || vitals.stuck) && !std::mem::replace(&mut asked, true) {
                 wind_down.notify_one();
             }
             let check_at =
