@@ -1,16 +1,19 @@
 //! `make bench`: what one namespace feels of another's flood, and what a table of tenants costs.
 //!
-//! `CAUSEWAY` names the binary to measure. `BENCH_ROUNDS` and `BENCH_SECONDS` set the effort.
+//! `CAUSEWAY` names the binary to measure. `BENCH_ROUNDS` and `BENCH_SECONDS` set the effort, and
+//! `BENCH_ONLY` may be `tenants` or `flood`.
+
+mod tenants;
 
 use std::net::Ipv4Addr;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use causeway_lab::bench::{self, Summary, setting};
 use causeway_lab::programs::{nginx, wrk};
 use causeway_lab::{
-    Cluster, ENROLLED, Lab, Plan, Pod, PodSpec, Process, UNENROLLED, eventually, output, path, usage,
+    Cluster, Daemon, ENROLLED, Lab, Plan, Pod, PodSpec, Process, UNENROLLED, eventually, output, path,
 };
 use serde_json::json;
 
@@ -23,14 +26,18 @@ fn main() -> anyhow::Result<()> {
         let binary = bench::binary(env!("CARGO_BIN_EXE_causeway"))?;
         let mut lab =
             Lab::start(&Plan { binary, clusters: vec![("uksouth", 2), ("eastus2", 2)], ..Plan::default() })?;
-        tenants(&mut lab, rounds, seconds)?;
+        let only = std::env::var("BENCH_ONLY").unwrap_or_default();
+        if "tenants".contains(&only) {
+            tenants::compare(&mut lab, rounds, seconds)?;
+        }
+        if !"flood".contains(&only) {
+            return Ok(());
+        }
         lab.clusters.truncate(1);
+        lab.clusters[0].nodes.iter_mut().try_for_each(|node| restart(&mut node.proxy, None))?;
         lab.clusters[0].enrol(NOISY, true)?;
         flood(&mut lab.clusters[0], Layout::Crowded, rounds, seconds)?;
-        let proxy = &mut lab.clusters[0].nodes[0].proxy;
-        proxy.args.push("--workers=1".into());
-        proxy.start()?;
-        proxy.await_log("in step with the controller", 1)?;
+        restart(&mut lab.clusters[0].nodes[0].proxy, Some(1))?;
         let (home, worker) = (
             &lab.clusters[0],
             format!("/proc/{}/task/*/comm", lab.clusters[0].nodes[0].proxy.id().unwrap_or_default()),
@@ -64,6 +71,14 @@ struct Pair {
     client: Pod,
     url: String,
     server: Process,
+}
+
+/// It may then run on any core.
+fn restart(proxy: &mut Daemon, workers: Option<usize>) -> anyhow::Result<()> {
+    proxy.args.retain(|arg| !arg.to_string_lossy().starts_with("--workers"));
+    proxy.args.extend(workers.map(|count| format!("--workers={count}").into()));
+    proxy.start()?;
+    proxy.await_log("in step with the controller", 1)
 }
 
 fn run(line: &str) -> anyhow::Result<String> {
@@ -158,71 +173,5 @@ fn flood(home: &mut Cluster, layout: Layout, rounds: usize, seconds: usize) -> a
             ratio(row, 1)
         );
     }
-    Ok(ratio(3, 0).max(ratio(4, 0)))
-}
-
-/// The two clusters stop being peers, so that each has its own table.
-fn tenants(lab: &mut Lab, rounds: usize, seconds: usize) -> anyhow::Result<()> {
-    let mut rows = Vec::new();
-    for (home, count) in lab.clusters.iter_mut().zip([10, 100_000]) {
-        let args = &mut home.controller.args;
-        let peer = args.iter().position(|arg| arg == "--peer").context("a peer")?;
-        args.drain(peer..peer + 2);
-        home.controller.start()?;
-        home.nodes.iter().try_for_each(|node| node.proxy.await_log("in step with the controller", 2))?;
-        let proxies: Vec<_> = home.nodes.iter().filter_map(|node| node.proxy.id()).collect();
-        for app in ["till", "cart"] {
-            let label = if app == "cart" { "`tenantRouting`" } else { "No `tenantRouting`" };
-            let pair = pair(home, Layout::Crowded, ENROLLED, app, Some("http"))?;
-            rows.push((
-                format!("{label}, {count} tenants"),
-                count,
-                pair,
-                proxies.clone(),
-                [Vec::new(), Vec::new()],
-            ));
-        }
-        add_tenants(home, count)?;
-    }
-    for (round, turn) in (0..3 * rounds).flat_map(|round| (0..4).map(move |turn| (round, turn))) {
-        let (_, count, pair, proxies, [rates, costs]) = &mut rows[(round + turn) % 4];
-        // Each write is for a tenant drawn at random. The client draws from as many requests however few the tenants.
-        let script = format!(
-            "local all = {{}}; init = function() for i = 1, 100000 do all[i] = wrk.format('POST', '/', {{['x-tenant'] = string.format('t%06d', i % {count} + 1), n = i}}, '') end end; request = function() return all[math.random(100000)] end; dofile('{}')",
-            path("summary.lua").display()
-        );
-        std::fs::write(path("writes.lua"), script)?;
-        let cpu = || proxies.iter().map(|id| usage::cpu(*id)).sum::<anyhow::Result<Duration>>();
-        let (before, [requests, time, ..]) = (
-            cpu()?,
-            wrk(&pair.client, seconds, 64, &pair.url, &["-s", &path("writes.lua").to_string_lossy()])?,
-        );
-        rates.push(requests * 1e6 / time);
-        costs.push((cpu()? - before).as_secs_f64() * 1e6 / requests);
-    }
-    println!("\n| Writes on 64 connections | Requests/s | CPU µs/request |\n|---|---|---|");
-    for (label, .., [rates, costs]) in rows {
-        println!("| {label} | {} | {} |", Summary::of(&rates), Summary::of(&costs));
-    }
-    Ok(())
-}
-
-fn add_tenants(home: &Cluster, count: usize) -> anyhow::Result<()> {
-    let object = |kind, name: &str, spec| json!({"apiVersion": "causeway.mesh/v1alpha1", "kind": kind, "metadata": {"name": name, "namespace": ENROLLED}, "spec": spec});
-    let policy = json!({"targetRefs": [{"kind": "Service", "name": "cart0"}], "tenantRouting": {"header": "x-tenant"}});
-    let names = (1..=count).map(|number| format!("t{number:06}"));
-    let homes = names.map(|name| object("TenantHome", &name, json!({"tenant": name, "cluster": home.name})));
-    let objects =
-        serde_json::to_vec(&Vec::from_iter(homes.chain([object("TrafficPolicy", "cart", policy)])))?;
-    let started = Instant::now();
-    std::fs::write(home.manifests().join("tenants.json"), objects)?;
-    eventually("the table", || {
-        let mut list = Command::new(&home.controller.binary);
-        let listed = output(list.args(["tenant", "list", "--cluster-dir"]).arg(path(home.name).join("ca")))?;
-        ensure!(listed.matches("Serving").count() == count);
-        Ok(())
-    })?;
-    eprintln!("{count} tenants were taken up in {:.1?}", started.elapsed());
-    std::thread::sleep(Duration::from_secs(2));
-    Ok(())
+    Ok([ratio(3, 0), ratio(3, 1), ratio(4, 0), ratio(4, 1)].into_iter().fold(0.0, f64::max))
 }

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::num::NonZeroUsize;
+use std::sync::LazyLock;
 
 use anyhow::{Context, ensure};
 
@@ -60,7 +61,9 @@ pub fn wrk(
     url: &str,
     options: &[&str],
 ) -> anyhow::Result<[f64; 4]> {
-    std::fs::write(path("summary.lua"), SUMMARY)?;
+    // Once, since another wrk may be reading it.
+    static WRITTEN: LazyLock<io::Result<()>> = LazyLock::new(|| std::fs::write(path("summary.lua"), SUMMARY));
+    WRITTEN.as_ref().context("cannot write wrk's script")?;
     let line = format!("-t1 --timeout 30s -c{connections} -d{seconds}s -s {}", path("summary.lua").display());
     let text = output(client.command("wrk").args(line.split(' ')).args(options).arg(url))?;
     let summary = text.lines().find_map(|line| line.strip_prefix("= ")).context("wrk gave no summary")?;

@@ -28,12 +28,7 @@ impl Labels {
 
 impl From<&BTreeMap<String, String>> for Labels {
     fn from(labels: &BTreeMap<String, String>) -> Self {
-        Self(
-            compact::exact(
-                labels.iter().map(|(key, value)| (compact::text(key), compact::text(value))).collect(),
-            )
-            .into(),
-        )
+        Self(labels.iter().map(|(key, value)| (compact::text(key), compact::text(value))).collect())
     }
 }
 

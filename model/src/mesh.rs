@@ -12,7 +12,7 @@ use crate::http::rate::Scope;
 use crate::indexed::{Indexed, list, listed, unlist};
 use crate::route::{Routes, Site, Target};
 use crate::stand_in;
-use crate::tenants::Page;
+use crate::tenants::{Page, Standing, Table, Tenant};
 use crate::trial::Trial;
 use crate::{
     Backend, ClusterName, Delta, Import, Namespace, NamespaceInfo, Node, NodeInfo, NodeName, Place, PodUid,
@@ -38,7 +38,7 @@ pub struct Mesh {
     /// The pods behind each imported headless Service.
     members: Map<ServiceName, Vec<Arc<Member>>>,
     aliases: Map<IpAddr, Arc<Member>>,
-    tenants: Map<u8, Arc<Page>>,
+    tenants: Table,
     trials: Arc<[Arc<Trial>]>,
 }
 
@@ -75,7 +75,7 @@ impl Mesh {
             routes: Map::default(),
             members: Map::default(),
             aliases: Map::default(),
-            tenants: Map::default(),
+            tenants: Table::default(),
             trials: Arc::default(),
         }
     }
@@ -111,11 +111,16 @@ impl Mesh {
     }
 
     pub fn tenant_page(&self, index: u8) -> Option<&Arc<Page>> {
-        self.tenants.get(&index)
+        self.tenants.page(index)
     }
 
     pub fn tenant_pages(&self) -> impl Iterator<Item = &Arc<Page>> {
-        self.tenants.values()
+        self.tenants.pages()
+    }
+
+    /// `None` unless its home is known and beyond dispute.
+    pub fn home_of(&self, tenant: &Tenant) -> Option<&Standing> {
+        self.tenants.standing_of(tenant)
     }
 
     /// A controller that lags must not undo a freeze that this node has confirmed to another.
@@ -262,6 +267,9 @@ impl Mesh {
 
     /// Swaps what has not changed for the copy that is held, so that a snapshot leaves no second model in memory.
     pub fn reuse_in(&self, delta: &mut Delta) {
+        if delta.replaces.is_empty() {
+            return;
+        }
         self.workloads.reuse_in(&mut delta.workloads);
         self.services.reuse_in(&mut delta.services);
         for slice in &mut delta.slices.put {
@@ -277,7 +285,7 @@ impl Mesh {
         let is_snapshot = delta.replaces.contains(&self.cluster);
         if is_snapshot {
             stale.extend(self.routes.keys().cloned());
-            (self.is_partial, self.tenants) = (false, Map::default());
+            (self.is_partial, self.tenants) = (false, Table::default());
         }
         if let Some(settings) = &delta.settings {
             self.settings = settings.clone();
@@ -287,8 +295,7 @@ impl Mesh {
         self.workloads.apply(&delta.workloads, is_snapshot);
         self.services.apply(&delta.services, is_snapshot);
         self.imports.apply(&delta.imports, is_snapshot);
-        delta.tenants.remove.iter().for_each(|index| _ = self.tenants.remove_mut(index));
-        delta.tenants.put.iter().for_each(|page| self.tenants.insert_mut(page.index, page.clone()));
+        self.tenants.apply(&delta.tenants);
 
         let outlook_changed = peers != self.settings.peers || place != self.place();
         if is_snapshot || delta.nodes.keys().next().is_some() {

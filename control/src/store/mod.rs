@@ -102,7 +102,7 @@ impl Store {
             changed,
             changed_services: BTreeSet::new(),
             changed_nodes: BTreeSet::new(),
-            settings_changed: true,
+            settings_changed: false,
             all_changed: true,
             heeds_foreign_policies: true,
             compiles: false,

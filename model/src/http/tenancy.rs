@@ -143,7 +143,7 @@ impl Mesh {
         take_epoch(&mut request.headers);
         if routing.is_write(request) {
             let tenant = routing.tenant(namespace, &request.headers)?;
-            let home = self.home_of(&tenant).filter(|home| home.is_agreed()).ok_or(Unrouted::NoHome)?;
+            let home = self.home_of(&tenant).ok_or(Unrouted::NoHome)?;
             request.headers.try_insert(EPOCH, home.epoch.into()).map_err(|_| Unrouted::Ambiguous)?;
             return Ok(Some(Bound {
                 cluster: home.cluster.clone(),
@@ -173,7 +173,7 @@ impl Mesh {
             return Ok(None);
         }
         let tenant = routing.tenant(namespace, &request.headers)?;
-        let home = self.home_of(&tenant).filter(|home| home.is_agreed()).ok_or(Unrouted::NoHome)?;
+        let home = self.home_of(&tenant).ok_or(Unrouted::NoHome)?;
         if !home.takes_writes_in(self.cluster()) || !self.is_on_roll() || callers_epoch > Some(home.epoch) {
             return Err(Unrouted::Moving);
         }

@@ -5,6 +5,7 @@
 //! and only after it has stopped taking writes. [`succession`] has the rules.
 
 mod succession;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::succession::{Counsel, Unmovable};
-use crate::{ClusterName, Mesh, Namespace, NodeName, fingerprint};
+pub use self::table::Standing;
+pub(crate) use self::table::Table;
+use crate::{ClusterName, Namespace, NodeName, fingerprint};
 
 pub const LONGEST_NAME: usize = 128;
 /// It keeps a page within what Kubernetes will store.
@@ -130,10 +133,6 @@ impl Home {
         self.listed && matches!(self.phase, Phase::Settled | Phase::Moving { .. })
     }
 
-    pub fn takes_writes_in(&self, cluster: &ClusterName) -> bool {
-        self.listed && self.phase == Phase::Settled && self.cluster == *cluster
-    }
-
     /// One word for its state, and a sentence.
     pub fn describe(&self) -> (&'static str, String) {
         let Self { epoch, cluster, .. } = self;
@@ -211,11 +210,5 @@ pub fn merge(known: &mut Drains, heard: &Drains) {
         } else if said.revision == known.revision {
             known.busy.retain(|tenant| said.busy.contains(tenant));
         }
-    }
-}
-
-impl Mesh {
-    pub fn home_of(&self, tenant: &Tenant) -> Option<&Home> {
-        self.tenant_page(tenant.page())?.homes.get(tenant)
     }
 }

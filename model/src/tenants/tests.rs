@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::*;
-use crate::Delta;
+use crate::{Delta, Mesh};
 
 const NAMES: [&str; 3] = ["uksouth", "eastus2", "westus"];
 
