@@ -84,6 +84,7 @@ impl Regions {
         };
         let (rate, median, tail) = (figure("Requests/sec:")?, figure("50%")?, figure("99%")?);
         println!("Region health, on 8 connections: {rate} probes a second, p50 {median}, p99 {tail}\n");
+        ensure!(tail.ends_with("us"), "region health should be answered in under 1 ms");
         Ok(())
     }
 

@@ -173,5 +173,7 @@ fn flood(home: &mut Cluster, layout: Layout, rounds: usize, seconds: usize) -> a
             ratio(row, 1)
         );
     }
+    let [plain, tcp, http] = [1, 3, 4].map(|row| Summary::of(&samples[row][2]).median);
+    ensure!(tcp.min(http) > plain / 5.0, "the floods should not be starved");
     Ok([ratio(3, 0), ratio(3, 1), ratio(4, 0), ratio(4, 1)].into_iter().fold(0.0, f64::max))
 }

@@ -38,6 +38,13 @@ pub fn compare(lab: &mut Lab, rounds: usize, seconds: usize) -> anyhow::Result<(
         }
         add_tenants(home, count)?;
     }
+    for Writer { pair, .. } in &rows[1].2 {
+        eventually("a write for no tenant to be refused", || {
+            let line = format!("-s --noproxy * -d x -H x-tenant:nobody -w %{{http_code}} {}", pair.url);
+            ensure!(output(pair.client.command("curl").args(line.split(' ')))?.ends_with("503"));
+            Ok(())
+        })?;
+    }
     // On two cores, the cost turns on which processes happen to share one.
     for Writer { pair, proxies, .. } in rows.iter().flat_map(|(.., writers)| writers) {
         for id in proxies.iter().chain([&pair.server.id()]) {

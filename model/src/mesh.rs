@@ -123,13 +123,23 @@ impl Mesh {
         self.tenants.standing_of(tenant)
     }
 
-    /// A controller that lags must not undo a freeze that this node has confirmed to another.
+    /// A controller that lags must not undo a freeze that this node has confirmed to another. So a page that it
+    /// lacks is emptied, and keeps its revision.
     pub fn keep_newer_tenants(&self, delta: &mut Delta) {
-        for page in &mut delta.tenants.put {
+        let (is_snapshot, pages) = (delta.replaces.contains(&self.cluster), &mut delta.tenants);
+        for page in &mut pages.put {
             if let Some(held) = self.tenant_page(page.index).filter(|held| held.revision > page.revision) {
                 *page = held.clone();
             }
         }
+        for &Page { index, revision, .. } in self.tenant_pages().map(Arc::as_ref) {
+            if (is_snapshot || pages.remove.contains(&index))
+                && pages.put.iter().all(|page| page.index != index)
+            {
+                pages.put.push(Arc::new(Page { index, revision, ..Page::default() }));
+            }
+        }
+        pages.remove.clear();
     }
 
     pub(crate) fn is_on_roll(&self) -> bool {

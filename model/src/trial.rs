@@ -135,6 +135,14 @@ impl Judge {
         self.cases.iter().filter_map(|(id, case)| Some((*id, case.verdict.clone()?)))
     }
 
+    /// A verdict says nothing of these.
+    pub fn untried(&self) -> impl Iterator<Item = (u64, BTreeSet<Calls>)> {
+        self.cases.iter().filter(|(_, case)| case.verdict.is_some()).map(|(id, case)| {
+            let uncalled = case.tallies.iter().filter(|(_, (_, since))| since.calls == 0);
+            (*id, uncalled.map(|(calls, _)| calls.clone()).collect())
+        })
+    }
+
     /// The Services that this node's pods have called lately.
     pub fn called(&self) -> impl Iterator<Item = &Calls> {
         self.usual.iter().flat_map(BTreeMap::keys)
@@ -172,6 +180,8 @@ mod tests {
             judge.review(tally(calls), start + Duration::from_secs(seconds));
             let verdict = judge.verdicts().next().map(|(_, verdict)| verdict.is_ok());
             assert_eq!(judge.in_force().count(), usize::from(verdict != Some(false)));
+            let untried = judge.untried().next().map(|(_, calls)| calls.len());
+            assert_eq!(untried, verdict.map(|_| usize::from(during.0 == 0)));
             verdict
         })
     }

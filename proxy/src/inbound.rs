@@ -76,15 +76,24 @@ async fn take_knock(acceptor: &Worker, index: usize, from: SocketAddr, knock: Kn
         return acceptor.warn(format_args!("refused a tunnel from {from}: too many handshakes at once"));
     };
     let seat = node.workers.seat(index);
-    node.workers.spawn(index, move |worker| async move {
-        let _seat = seat;
-        let on_stream = Box::new(move |ends, offer| fair::spawn(serve_stream(worker, ends, offer)));
-        match tunnel::serve(worker, from.ip(), knock, turn, on_stream).await {
-            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
-                worker.warn(format_args!("tunnel from {from}: {error}"))
-            }
-            _ => {}
+    let report = move |worker: &Worker, error: io::Error| {
+        if error.kind() != io::ErrorKind::UnexpectedEof {
+            worker.warn(format_args!("tunnel from {from}: {error}"));
         }
+    };
+    node.workers.spawn(index, async move |worker| {
+        let accepted = tunnel::accept(node, from.ip(), knock, turn).await;
+        drop(seat);
+        let Ok(Some(accepted)) = accepted.map_err(|error| report(worker, error)) else { return };
+        // Only now is it known whose it is.
+        let shard = node.workers.shard(&node.config.node, &accepted.caller.identity);
+        let index = if accepted.can_move() { node.workers.idlest_for(&shard) } else { index };
+        let seat = node.workers.seat(index);
+        node.workers.spawn(index, async move |worker| {
+            let _seat = seat;
+            let on_stream = Box::new(move |ends, offer| fair::spawn(serve_stream(worker, ends, offer)));
+            let _ = tunnel::serve(worker, accepted, on_stream).await.map_err(|error| report(worker, error));
+        });
     });
     // A flood must not run ahead of the tasks that close its sockets.
     tokio::task::yield_now().await;

@@ -206,3 +206,38 @@ impl Drop for Share {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use causeway_model::Identity;
+
+    use super::*;
+    use crate::relay::Budget;
+
+    #[test]
+    fn a_namespace_that_takes_all_the_buffers_leaves_another_its_part() {
+        const LIMIT: usize = 64 << 20;
+        let home: ClusterName = "home".parse().unwrap();
+        let quotas = Quotas {
+            connections_per_pod: 10,
+            streams_per_peer: 10,
+            budget: LIMIT,
+            descriptors: 100,
+            home: home.clone(),
+            holders: Mutex::default(),
+        };
+        let budget = Box::leak(Box::new(Budget::new(LIMIT)));
+        let of_pod = |namespace: &str| quotas.for_pod(None, Some(&namespace.parse().unwrap()));
+        let identity = Identity::new("noisy", "job").unwrap();
+        let from_afar = quotas.for_peer(&Party { cluster: home, node: "far".parse().unwrap(), identity });
+        let [mut flood, sibling, caller, quiet] =
+            [of_pod("noisy"), of_pod("noisy"), from_afar, of_pod("quiet")]
+                .map(|account| budget.lease(&account));
+        flood.set(LIMIT);
+        let charges =
+            [&sibling, &caller, &quiet].map(|lease| lease.budget(0)).map(|seen| (seen.charged, seen.limit));
+        assert_eq!(charges, [(LIMIT, LIMIT), (LIMIT, LIMIT), (0, LIMIT / 2)]);
+        drop(flood);
+        assert_eq!((quiet.budget(0).charged, quiet.budget(0).limit), (0, LIMIT));
+    }
+}

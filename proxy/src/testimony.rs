@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use causeway_model::Mesh;
 use causeway_model::tenants::Page;
@@ -59,6 +59,7 @@ fn enforce(node: &Node, judge: &Judge) {
 pub async fn keep(node: &'static Node, local: watch::Receiver<Local>, testimony: watch::Sender<Testimony>) {
     // Until this, an earlier proxy's writes may still be going on.
     let mut blind_until = local.borrow().restored.then(|| Instant::now() + AFTERMATH);
+    let started = SystemTime::now();
     loop {
         sleep(REVIEW).await;
         let ended: Vec<_> = node.workers.meters().flat_map(Meters::take).collect();
@@ -87,6 +88,8 @@ pub async fn keep(node: &'static Node, local: watch::Receiver<Local>, testimony:
                 drains: drains.collect(),
                 calls: judge.called().take(MOST_CALLS).cloned().collect(),
                 verdicts: judge.verdicts().collect(),
+                untried: judge.untried().collect(),
+                cold_start: Some(started).filter(|_| !node.succession.took_over.initialized()),
             },
             false => Testimony { fences, ..Testimony::default() },
         };

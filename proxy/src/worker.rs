@@ -97,6 +97,20 @@ impl Workers {
         self.connections().enumerate().min_by_key(|(_, count)| *count).map_or(0, |(index, _)| index)
     }
 
+    pub fn idlest_for(&self, shard: &Shard) -> usize {
+        let by_load = |(index, count): &(usize, usize)| (*count, *index != shard.home);
+        self.open_to(shard).min_by_key(by_load).map_or(shard.home, |(index, _)| index)
+    }
+
+    /// With their counts of connections. Beyond its shard, a namespace gets only workers that no other is using.
+    fn open_to(&self, shard: &Shard) -> impl Iterator<Item = (usize, usize)> + Clone {
+        self.connections().enumerate().filter(|(index, count)| {
+            *count == 0
+                || shard.workers.contains(index)
+                || self.0[*index].sole_user.load(Relaxed) == shard.lane
+        })
+    }
+
     pub fn are_idle(&self) -> bool {
         self.connections().all(|count| count == 0)
     }
@@ -183,8 +197,7 @@ impl Worker {
         self.node.workers.seat(self.index)
     }
 
-    /// The worker for a new connection from a caller whose home this is. Beyond its shard, it gets only workers
-    /// that no other namespace is using.
+    /// The worker for a new connection from a caller whose home this is.
     pub fn place(&self, shard: &Shard) -> usize {
         let (sampled, used, mut share) = self.cpu.get();
         let elapsed = sampled.elapsed();
@@ -193,13 +206,7 @@ impl Worker {
             share = now_used.saturating_sub(used).div_duration_f32(elapsed);
             self.cpu.set((sampled + elapsed, now_used, share));
         }
-        let workers = &self.node.workers;
-        let is_open = |(index, count): &(usize, usize)| {
-            *count == 0
-                || shard.workers.contains(index)
-                || workers.0[*index].sole_user.load(Relaxed) == shard.lane
-        };
-        choose_worker(self.index, share, workers.connections().enumerate().filter(is_open))
+        choose_worker(self.index, share, self.node.workers.open_to(shard))
     }
 
     pub fn meter(&self, route: &Route, caller: &Shard) -> Arc<Meter> {

@@ -62,6 +62,8 @@ fn a_change_that_crashes_hangs_or_exhausts_its_compiler_fails_no_request() {
         let (legacy, guarded) =
             (home.add_pod(PodSpec::new("job", 0))?, home.add_pod(PodSpec::new("vault", 0))?);
         serve_name(&guarded, PORT);
+        home.enrol("bank", true)?;
+        let teller = home.add_pod(PodSpec { namespace: "bank", ..PodSpec::new("teller", 0) })?;
         route(home, to("next"))?;
         answered_by(web, service, "200 uksouth.next")?;
         await_answer(&legacy, (guarded.ip, PORT), &guarded)?;
@@ -83,6 +85,14 @@ fn a_change_that_crashes_hangs_or_exhausts_its_compiler_fails_no_request() {
         // Meanwhile access is tightened in that very namespace.
         put(home, "NetworkPolicy", "vault", json!({"podSelector": app("vault")}))?;
         until("the policy", || call(&legacy, (guarded.ip, PORT)).is_err())?;
+        // And another namespace's route goes through.
+        let rules =
+            json!([{"filters": [{"type": "RequestRedirect", "requestRedirect": {"hostname": "moved"}}]}]);
+        let parent = json!({"group": "", "kind": "Service", "name": "cart", "namespace": ENROLLED});
+        let other = json!({"apiVersion": "gateway.networking.k8s.io/v1", "kind": "HTTPRoute",
+            "metadata": {"name": "own", "namespace": "bank"}, "spec": {"parentRefs": [parent], "rules": rules}});
+        std::fs::write(home.manifests().join("bank.json"), other.to_string())?;
+        answered_by(&teller, service, "302")?;
         assert!(!home.controller.log().contains("hung"));
         home.controller.await_log("compiling it hung for 10s", 1)?;
 
@@ -171,18 +181,26 @@ fn a_route_that_brings_errors_gets_no_further_than_a_canary_and_a_good_one_reach
                 .contains(r#""name":"broken"},"imported""#)
         }));
 
-        // A canary that dies confirms nothing.
-        let since = Instant::now();
-        route(home, to("cart"))?;
-        let canary = eventually("a canary", || {
-            loads
-                .iter()
-                .position(|load| load.since(since).iter().any(|call| call.answer_has("cart-0")))
-                .context("none")
-        })?;
-        home.nodes[canary].proxy.kill();
-        home.controller.await_log(&format!("canary node node-{} did not confirm it", canary + 1), 1)?;
-        assert_eq!(nodes_with(since, "cart-0"), 1);
+        // A canary that dies fails the change, whether or not it comes back.
+        for (weight, comes_back) in [(1, true), (2, false)] {
+            all_get("next")?;
+            let since = Instant::now();
+            route(home, json!([{"backendRefs": [{"name": "cart", "port": PORT, "weight": weight}]}]))?;
+            let canary = eventually("a canary", || {
+                loads
+                    .iter()
+                    .position(|load| load.since(since).iter().any(|call| call.answer_has("cart-0")))
+                    .context("none")
+            })?;
+            let (proxy, node) = (&mut home.nodes[canary].proxy, canary + 1);
+            proxy.kill();
+            let why = match comes_back {
+                true => proxy.start().map(|()| format!("node-{node}, the proxy restarted"))?,
+                false => format!("canary node node-{node} did not confirm it"),
+            };
+            home.controller.await_log(&why, 1)?;
+            assert_eq!(nodes_with(since, "cart-0"), 1);
+        }
         Ok(())
     });
 }

@@ -1,5 +1,6 @@
 //! Backpressure, memory and descriptors.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{Read, Write};
 use std::sync::Arc;
@@ -118,5 +119,43 @@ fn a_crowd_of_connections_spills_to_a_second_worker() {
         // Each worker has its own tunnel.
         assert_eq!(tunnel_count(&lab.clusters[HOME].nodes[0]), 2);
         Ok(crowd.iter().try_for_each(|stream| ping(stream, "again"))?)
+    });
+}
+
+/// How many sockets each of the proxy's threads waits on.
+fn sockets_by_thread(proxy: &Daemon) -> Vec<usize> {
+    let files = fs::read_dir(format!("/proc/{}/fdinfo", proxy.id().unwrap())).unwrap().flatten();
+    let polled = |file: fs::DirEntry| {
+        let count = fs::read_to_string(file.path()).ok()?.matches("tfd:").count();
+        Some((file.file_name(), count)).filter(|_| count > 0)
+    };
+    // Each is listed twice, under two descriptors.
+    files.filter_map(polled).collect::<BTreeMap<_, _>>().into_values().collect()
+}
+
+#[test]
+fn callers_of_one_namespace_keep_to_half_of_the_workers_that_another_is_using() {
+    sandboxed(|| {
+        let mut lab = Lab::start(&Plan { proxy_args: vec!["--workers=2"], ..plan(&[("uksouth", 2)]) })?;
+        let home = &mut lab.clusters[HOME];
+        home.enrol("noisy", true)?;
+        let cart = home.add_pod(PodSpec::new("cart", 1))?;
+        serve_echo(&cart, PORT);
+        let mut held = Vec::new();
+        let mut threads_used_by = |namespace| {
+            let before = sockets_by_thread(&home.nodes[1].proxy);
+            for number in 0..4 {
+                let name = format!("{namespace}{number}");
+                let pod = home.add_pod(PodSpec { namespace, ..PodSpec::new(&name, 0) })?;
+                let open =
+                    || connect(&pod, (cart.ip, PORT)).and_then(|stream| ping(&stream, "hi").map(|()| stream));
+                held.push(eventually("an echo", || Ok(open()?))?);
+            }
+            // A tunnel and its stream are two sockets, and a probe is one.
+            let after = sockets_by_thread(&home.nodes[1].proxy);
+            anyhow::Ok(before.iter().zip(after).filter(|(before, after)| *after >= **before + 2).count() / 2)
+        };
+        assert_eq!([threads_used_by(ENROLLED)?, threads_used_by("noisy")?], [2, 1]);
+        Ok(())
     });
 }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use causeway_model::tenants::Drains;
 use causeway_model::trial::{Calls, Trial, Verdict};
@@ -53,6 +54,10 @@ pub struct Testimony {
     pub calls: BTreeSet<Calls>,
     /// By each trial's `id`.
     pub verdicts: BTreeMap<u64, Verdict>,
+    /// For each trial with a verdict, what it changes that the node has not called.
+    pub untried: BTreeMap<u64, BTreeSet<Calls>>,
+    /// When the proxy started, unless it took over from a running one.
+    pub cold_start: Option<SystemTime>,
 }
 
 /// The public part of the cluster's CA.

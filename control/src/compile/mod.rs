@@ -25,14 +25,15 @@ const CPU_SECONDS: u64 = 2;
 /// For one that hangs without using any.
 const PATIENCE: Duration = Duration::from_secs(10);
 const MEMORY_MIB: u64 = 128;
-/// Of each class, so that routes never hold up policies.
+/// Of each class, so that routing never holds up access.
 const AT_ONCE: usize = 4;
 pub const FAILED: &str = "CompileFailed";
 
 const OVER_A_CAP: &str = "compiling it took over";
 
 pub async fn keep(controller: Arc<Controller>) {
-    let (mut changed, turns) = (controller.changed.subscribe(), Arc::new([AT_ONCE; 2].map(Semaphore::new)));
+    let (mut changed, turns) =
+        (controller.changed.subscribe(), Arc::new(Class::ALL.map(|_| Semaphore::new(AT_ONCE))));
     loop {
         let batches = controller.store().take_batches(Instant::now());
         for batch in batches {
@@ -81,7 +82,7 @@ async fn judge(batch: &Batch, turns: &Semaphore) -> Vec<Option<Problem>> {
             }
             Ok(Err(why)) => problems[group[0].0] = Some((FAILED, why)),
             // It says nothing against the policy, and tightened access must not wait.
-            Err(error) if batch.class == Class::Policy => {
+            Err(error) if batch.class != Class::Route => {
                 tracing::warn!("policies are taken up untried: cannot start a process: {error}")
             }
             Err(error) => group.iter().for_each(|(index, _)| {

@@ -16,7 +16,8 @@ const FIRST_RETRY: Duration = Duration::from_secs(30);
 /// Each has its own queue in each namespace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
-    Policy,
+    Access,
+    Traffic,
     Route,
 }
 
@@ -59,9 +60,14 @@ struct Queue {
 }
 
 impl Class {
+    /// No pod may get ahead of these.
+    pub const POLICIES: [Self; 2] = [Self::Access, Self::Traffic];
+    pub const ALL: [Self; 3] = [Self::Access, Self::Traffic, Self::Route];
+
     pub fn of(kind: Kind) -> Option<Self> {
         match kind {
-            Kind::NetworkPolicy | Kind::AccessPolicy | Kind::TrafficPolicy => Some(Self::Policy),
+            Kind::NetworkPolicy | Kind::AccessPolicy => Some(Self::Access),
+            Kind::TrafficPolicy => Some(Self::Traffic),
             Kind::HttpRoute | Kind::GrpcRoute => Some(Self::Route),
             _ => None,
         }
@@ -100,8 +106,8 @@ impl Quarantine {
         None
     }
 
-    pub fn is_waiting(&self, namespace: &Namespace, class: Class) -> bool {
-        self.queues.contains_key(&(namespace.clone(), class))
+    pub fn is_waiting(&self, namespace: &Namespace, classes: &[Class]) -> bool {
+        classes.iter().any(|class| self.queues.contains_key(&(namespace.clone(), *class)))
     }
 
     /// Whether all that was waiting when this was first asked has been compiled.

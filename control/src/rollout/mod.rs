@@ -1,31 +1,26 @@
 //! A change of routing goes to canary nodes first, and to the rest only if those stay healthy.
 
+mod canaries;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use causeway_model::trial::{Calls, Verdict};
-use causeway_model::{Name, Namespace, NodeName, fingerprint, spread};
+use causeway_model::trial::Calls;
+use causeway_model::{Name, Namespace, NodeName, fingerprint};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use self::canaries::Underway;
+pub use self::canaries::{Circumstances, Timers};
 use crate::compile::{Class, Draft, Held};
 use crate::custom::{self, Finding, Objects};
-use crate::ledger::Testimonies;
 use crate::objects::{Key, Kind};
 use crate::policy::traffic;
 use crate::routes;
 use crate::translate::Scope;
 
-/// One in so many of the nodes that call the Services is a canary.
-const CANARY_SHARE: usize = 10;
-/// A replica with no such node leaves the choice to another for this long. A change that nobody is calling is then
-/// only shown to load.
-const BRIEF: Duration = Duration::from_secs(1);
-/// Beyond twice the trial's time, so that a canary may reconnect and start again.
-const GRACE: Duration = Duration::from_secs(5);
 /// In bytes. The ledger has to hold it.
 const LARGEST: usize = 900 << 10;
 
@@ -51,13 +46,6 @@ struct Version {
     note: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-struct Underway {
-    id: u64,
-    duration: Duration,
-    canaries: BTreeMap<NodeName, Option<Verdict>>,
-}
-
 /// A namespace's objects, set against its last good ones.
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -70,19 +58,6 @@ pub struct Plan {
     pub is_stored: bool,
     /// The Services whose calls the changes would alter.
     pub watched: BTreeSet<Calls>,
-}
-
-/// When this replica first saw each namespace's present trial, without canaries or with.
-#[derive(Default)]
-pub struct Timers(HashMap<Namespace, ((u64, bool), Instant)>);
-
-pub struct Circumstances<'a> {
-    pub duration: Duration,
-    pub testimonies: &'a Testimonies,
-    pub node_exists: &'a dyn Fn(&NodeName) -> bool,
-    pub now: Instant,
-    /// At first, the nodes that call may not have connected yet.
-    pub uptime: Duration,
 }
 
 fn label(kind: Kind, name: &Name) -> String {
@@ -296,18 +271,15 @@ impl Plan {
             }
             _ if self.watched.is_empty() => Ok(()),
             None => {
-                rollout.trial =
-                    self.choose_canaries(timers.since(&rollout.namespace, (id, false), at.now), at);
+                let waited = timers.since(&rollout.namespace, (id, 0, false), at.now);
+                rollout.trial = Underway::start(id, &self.watched, waited, at);
                 return rollout.unless_empty();
             }
-            Some(mut trial) => match trial.judge(timers.since(&rollout.namespace, (id, true), at.now), at) {
+            Some(mut trial) => match trial.judge(&rollout.namespace, &self.watched, timers, at) {
                 Some(verdict) => verdict,
                 None => {
-                    return Rollout {
-                        trial: Some(trial).filter(|trial| !trial.canaries.is_empty()),
-                        ..rollout
-                    }
-                    .unless_empty();
+                    rollout.trial = Some(trial).filter(|trial| !trial.canaries.is_empty());
+                    return rollout.unless_empty();
                 }
             },
         };
@@ -316,63 +288,5 @@ impl Plan {
             .refused
             .extend(self.changes.iter().map(|(label, (print, _))| (label.clone(), (*print, why.clone()))));
         Some(Rollout { trial: None, ..rollout })
-    }
-
-    fn choose_canaries(&self, waited: Duration, at: &Circumstances<'_>) -> Option<Underway> {
-        let (id, connected) = (self.id(), at.testimonies.values().filter(|(node, _)| (at.node_exists)(node)));
-        let callers: BTreeSet<_> = connected
-            .clone()
-            .filter(|(_, said)| !said.calls.is_disjoint(&self.watched))
-            .map(|(node, _)| node)
-            .collect();
-        let (mut nodes, count, duration) = match callers.len() {
-            0 if waited < BRIEF || at.uptime < GRACE => return None,
-            0 => (Vec::from_iter(connected.map(|(node, _)| node)), 1, at.duration.min(BRIEF)),
-            count => (Vec::from_iter(callers), count.div_ceil(CANARY_SHARE), at.duration),
-        };
-        nodes.sort_by_cached_key(|node| spread((id, node)));
-        (!nodes.is_empty()).then(|| Underway {
-            id,
-            duration,
-            canaries: nodes.into_iter().take(count).map(|node| (node.clone(), None)).collect(),
-        })
-    }
-}
-
-impl Underway {
-    /// Notes what this replica's nodes have said. The others' verdicts come through the ledger.
-    fn judge(&mut self, elapsed: Duration, at: &Circumstances<'_>) -> Option<Verdict> {
-        self.canaries.retain(|node, _| (at.node_exists)(node));
-        for (node, said) in at.testimonies.values() {
-            if let Some((known, verdict)) = self.canaries.get_mut(node).zip(said.verdicts.get(&self.id)) {
-                *known = Some(verdict.clone());
-            }
-        }
-        let failure = self.canaries.iter().find_map(|(node, verdict)| match verdict {
-            Some(Err(why)) => Some(format!(
-                "on canary node {node}, {}",
-                why.chars().filter(|c| !c.is_control()).take(500).collect::<String>()
-            )),
-            None if elapsed > 2 * self.duration + GRACE => {
-                Some(format!("canary node {node} did not confirm it"))
-            }
-            _ => None,
-        });
-        failure
-            .map(Err)
-            .or((!self.canaries.is_empty() && self.canaries.values().all(Option::is_some)).then_some(Ok(())))
-    }
-}
-
-impl Timers {
-    fn since(&mut self, namespace: &Namespace, stage: (u64, bool), now: Instant) -> Duration {
-        let started =
-            self.0.get(namespace).filter(|(known, _)| *known == stage).map_or(now, |(_, started)| *started);
-        self.0.insert(namespace.clone(), (stage, started));
-        now - started
-    }
-
-    pub fn retain(&mut self, is_unsettled: impl Fn(&Namespace) -> bool) {
-        self.0.retain(|namespace, _| is_unsettled(namespace));
     }
 }

@@ -1,5 +1,7 @@
 use std::sync::Arc;
+use std::time::{Instant, SystemTime};
 
+use causeway_model::trial::Verdict;
 use causeway_model::{Delta, Traffic};
 use causeway_wire::control::Testimony;
 
@@ -87,9 +89,16 @@ impl World {
 
     /// The canaries say this, in turn.
     fn report(&mut self, verdicts: &[Verdict]) {
-        for ((canary, trials), verdict) in self.store.trials().into_iter().zip(verdicts) {
+        let mut verdicts = verdicts.iter();
+        self.canaries_say(|id, said| {
+            said.verdicts.extend(verdicts.next().map(|verdict| (id, verdict.clone())))
+        });
+    }
+
+    fn canaries_say(&mut self, mut say: impl FnMut(u64, &mut Testimony)) {
+        for (canary, trials) in self.store.trials() {
             let (_, said) = self.store.testimonies.values_mut().find(|(node, _)| *node == canary).unwrap();
-            Arc::make_mut(said).verdicts = [(trials[0].id, verdict.clone())].into();
+            say(trials[0].id, Arc::make_mut(said));
         }
         self.pass(1);
     }
@@ -158,4 +167,71 @@ fn a_deletion_is_tried_like_any_other_change() {
     assert_eq!(world.state(), (Some(1), 2, String::new()));
     world.report(&[Ok(()), Ok(())]);
     assert!(world.state().0.is_none() && world.store.book.rollout(&"shop".parse().unwrap()).is_none());
+}
+
+#[test]
+fn canaries_that_made_no_call_are_joined_by_others_until_one_has_or_none_is_left() {
+    let (mut world, cart) = (World::new(), BTreeSet::from([("shop/cart".parse().unwrap(), None)]));
+    let idle = |id, said: &mut Testimony| {
+        (said.verdicts, said.untried) = ([(id, Ok(()))].into(), [(id, cart.clone())].into());
+    };
+    world.steer(2, json!({}), None);
+    world.canaries_say(idle);
+    assert_eq!(world.state(), (Some(1), 4, "Canary".into()));
+    world.canaries_say(|id, said| drop(said.verdicts.insert(id, Ok(()))));
+    assert_eq!(world.state(), (Some(2), 0, "RolledOut".into()));
+
+    world.steer(3, json!({}), None);
+    (0..9).for_each(|_| world.canaries_say(idle));
+    assert_eq!(world.state(), (Some(2), 20, "Canary".into()));
+    world.canaries_say(idle);
+    assert_eq!(world.state(), (Some(3), 0, "RolledOut".into()));
+}
+
+#[test]
+fn each_service_that_changes_has_canaries_among_its_own_callers() {
+    let mut world = World::new();
+    let spec = json!({"clusterIP": "10.96.0.2", "ports": [{"port": 80}]});
+    world.put(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "till", "namespace": "shop"}, "spec": spec}));
+    let (_, said) = world.store.testimonies.get_mut(&29).unwrap();
+    Arc::make_mut(said).calls.insert(("shop/till".parse().unwrap(), None));
+    let targets = ["cart", "till"].map(|name| json!({"kind": "Service", "name": name}));
+    let spec = json!({"targetRefs": targets, "circuitBreaker": {"maxPendingRequests": 2}});
+    world.put(json!({"apiVersion": "causeway.mesh/v1alpha1", "kind": "TrafficPolicy", "metadata": {"name": "cart", "namespace": "shop"}, "spec": spec}));
+    let canaries = world.store.trials();
+    assert!(canaries.len() == 3 && canaries.contains_key(&"n29".parse().unwrap()));
+}
+
+#[test]
+fn a_canary_that_restarts_fails_the_change_and_one_that_is_upgraded_does_not() {
+    let (mut world, start) = (World::new(), SystemTime::now());
+    world.store.testimonies.values_mut().for_each(|(_, said)| Arc::make_mut(said).cold_start = Some(start));
+    for (pending, cold_start, reason) in
+        [(2, Some(start + Duration::from_secs(1)), "RolledBack"), (3, None, "RolledOut")]
+    {
+        world.steer(pending, json!({}), None);
+        world.canaries_say(|id, said| (said.cold_start, said.verdicts) = (cold_start, [(id, Ok(()))].into()));
+        assert_eq!(world.state().2, reason);
+    }
+}
+
+#[test]
+fn a_policy_that_fails_to_compile_says_why_and_holds_up_no_access_policy() {
+    let mut world = World::new();
+    world.store.compiles = true;
+    world.steer(2, json!({}), None);
+    let slow = world.store.take_batches(world.now).remove(0);
+
+    let metadata = json!({"name": "deny", "namespace": "shop"});
+    world.put(json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": {"podSelector": {}}}));
+    let access = world.store.take_batches(world.now).remove(0);
+    world.store.admit(access, vec![None], world.now);
+    assert_eq!(world.store.delta().namespaces.put[0].policies.len(), 1);
+
+    world.store.admit(slow, vec![Some((crate::compile::FAILED, "compiling it hung".into()))], world.now);
+    world.pass(1);
+    let mut conditions = world.store.statuses().flat_map(|(_, status)| &status.conditions);
+    let accepted = conditions.find(|condition| condition.kind == "Accepted").unwrap();
+    assert!(accepted.reason == "CompileFailed" && accepted.message.contains("compiling it hung"));
+    assert_eq!(world.traffic.max_pending, Some(1));
 }

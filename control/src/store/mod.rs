@@ -310,7 +310,7 @@ impl Store {
         let (released, quarantine) = (std::mem::take(&mut self.released), &self.quarantine);
         let due: Vec<_> = self
             .changed
-            .extract_if(.., |name| released.contains(name) || !quarantine.is_waiting(name, Class::Policy))
+            .extract_if(.., |name| released.contains(name) || !quarantine.is_waiting(name, &Class::POLICIES))
             .collect();
         due.into_iter().for_each(|namespace| self.translate(namespace, &mut delta));
         if std::mem::take(&mut self.settings_changed) {

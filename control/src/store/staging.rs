@@ -94,7 +94,10 @@ impl Store {
             }
         }
         self.scope(&namespace);
-        self.released.extend((class == Class::Policy).then(|| namespace.clone()));
+        // Access waits for nothing. Anything else would let pods ahead of an access policy that is still to be compiled.
+        let is_released = class == Class::Access
+            || (class == Class::Traffic && !self.quarantine.is_waiting(&namespace, &[Class::Access]));
+        self.released.extend(is_released.then(|| namespace.clone()));
         self.changed.insert(namespace);
     }
 
@@ -135,8 +138,7 @@ impl Store {
     ) -> impl Iterator<Item = (Namespace, Option<Arc<Rollout>>)> {
         timers.retain(|name| self.namespaces.get(name).is_some_and(|entry| !entry.plan.is_settled()));
         let is_due = move |name: &Namespace| {
-            !self.changed.contains(name)
-                && [Class::Policy, Class::Route].iter().all(|class| !self.quarantine.is_waiting(name, *class))
+            !self.changed.contains(name) && !self.quarantine.is_waiting(name, &Class::ALL)
         };
         self.namespaces.iter().filter(move |(name, entry)| !entry.plan.is_settled() && is_due(name)).map(
             move |(name, entry)| {

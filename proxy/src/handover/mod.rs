@@ -53,6 +53,8 @@ pub struct Succession {
     pub tending: RwLock<()>,
     /// Whether a predecessor is still handing its connections over.
     pub inheriting: watch::Sender<bool>,
+    /// Set before it is in charge, if it had a predecessor.
+    pub took_over: SetOnce<()>,
     /// Why this proxy must exit, so that its predecessor can serve again.
     pub dismissed: SetOnce<String>,
     /// While the predecessor is there to fall back on.

@@ -107,6 +107,7 @@ impl Offer {
             bail!("cannot take over from the running proxy: {reason}");
         }
         ports.quic.steer(true)?;
+        let _ = node.succession.took_over.set(());
         node.succession.role.send_replace(Role::Serving);
         tracing::info!("took over from the old proxy");
         tokio::spawn(async {

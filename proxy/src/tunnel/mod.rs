@@ -23,7 +23,7 @@ pub use self::client::{Key, Tunnel, open_for_move};
 pub use self::departures::Departures;
 pub use self::pool::Pool;
 pub use self::queue::{Queue, Queued};
-pub use self::server::{Ends, Knock, Offer, serve};
+pub use self::server::{Ends, Knock, Offer, accept, serve};
 pub use self::stream::{Opening, Pipe, Receiver, Sender};
 use crate::node::Node;
 

@@ -74,45 +74,69 @@ pub(super) struct Inlet {
     on_stream: OnStream,
 }
 
+/// A tunnel whose handshake is over.
+pub struct Accepted {
+    connection: Connection,
+    from: IpAddr,
+    pub caller: Party,
+    peer: Verified,
+    called: (Identity, Svid),
+}
+
 enum Connection {
-    Http(Link),
+    /// It belongs to no worker yet.
+    Http(std::net::TcpStream, Box<rustls::Connection>),
     Quic(quinn::Connection),
 }
 
 /// The identity that the caller asked for, once it has.
 type Called = Arc<OnceLock<io::Result<(Identity, Svid)>>>;
 
-/// Runs until the tunnel closes.
-pub async fn serve(
-    worker: &'static Worker,
+/// `None` if it was only a probe, or a gateway's notice.
+pub async fn accept(
+    node: &'static Node,
     from: IpAddr,
     knock: Knock,
     turn: Turn,
-    on_stream: OnStream,
-) -> io::Result<()> {
-    let (node, pulse, called) = (worker.node, Pulse::new(None), Called::default());
-    let handshake = Box::pin(turn.run(handshake(node, knock, &called, &pulse))).await;
+) -> io::Result<Option<Accepted>> {
+    let called = Called::default();
+    let handshake = turn.run(handshake(node, knock, &called)).await;
     let handshake = handshake.inspect_err(|_| node.metrics.limit_reached("Handshakes"))?;
-    let ((connection, peer), (callee, own)) = match (handshake, called.get()) {
+    let ((connection, peer), called) = match (handshake, called.get()) {
         (_, Some(Err(error))) => return Err(io::Error::other(error.to_string())),
-        (Ok(Some(accepted)), Some(Ok(called))) => (accepted, called),
-        (other, _) => return other.map(drop),
+        (Ok(Some(accepted)), Some(Ok(called))) => (accepted, called.clone()),
+        (other, _) => return other.map(|_| None),
     };
     let caller = super::holder(&peer).ok_or(io::ErrorKind::PermissionDenied)?;
+    Ok(Some(Accepted { connection, from, caller, peer, called }))
+}
+
+impl Accepted {
+    /// QUIC stays with the worker whose socket its datagrams come to.
+    pub fn can_move(&self) -> bool {
+        matches!(self.connection, Connection::Http(..))
+    }
+}
+
+/// Runs until the tunnel closes.
+pub async fn serve(worker: &'static Worker, accepted: Accepted, on_stream: OnStream) -> io::Result<()> {
+    let (node, pulse) = (worker.node, Pulse::new(None));
+    let Accepted { connection, from, caller, peer, called: (callee, own) } = accepted;
     worker.lanes.enter(&caller.identity.namespace);
     let share = node.quotas.for_peer(&caller).share(Purpose::Tunnel);
     let share =
         RefCell::new(share.ok_or_else(|| at_limit(node, &caller, "StreamsPerPeer", "has too many tunnels"))?);
     let (pedigree, gateway) = (
-        Pedigree::new(callee, own, &peer),
+        Pedigree::new(&callee, &own, &peer),
         Some(from).filter(|_| caller.cluster != node.config.access.cluster),
     );
     let (lifetime, ends) =
-        (super::lifetime(own, &peer), Rc::new(Ends { pair: (caller, callee.clone()), caller_id: peer.id }));
+        (super::lifetime(&own, &peer), Rc::new(Ends { pair: (caller, callee), caller_id: peer.id }));
     let inlet = Rc::new(Inlet { node, ends, lifetime, pedigree, gateway, pulse, share, on_stream });
     let wind_down = Notify::new();
     match connection {
-        Connection::Http(link) => {
+        Connection::Http(socket, tls) => {
+            let link = Link::new(TcpStream::from_std(socket)?, *tls, inlet.pulse.clone());
             tokio::select! {
                 biased;
                 result = tcp::accept_streams(&link, &inlet, &wind_down) => result,
@@ -133,12 +157,10 @@ pub async fn serve(
     }
 }
 
-/// `None` if it was only a probe, or a gateway's notice.
 async fn handshake(
     node: &'static Node,
     knock: Knock,
     called: &Called,
-    pulse: &Arc<Pulse>,
 ) -> io::Result<Option<(Connection, Verified)>> {
     let (expect, chosen) = (expect(node, called.clone()), called.clone());
     let choose = move |name: &str| Some(chosen.get_or_init(|| look_up(node, name)).as_ref().ok()?.1.clone());
@@ -164,7 +186,8 @@ async fn handshake(
     let hello = Hello::read(socket).await?;
     let own = choose(&hello.server_name().unwrap_or_default()).ok_or(io::ErrorKind::NotFound)?;
     let (stream, peer) = hello.accept(ALPN, &own, expect).await?;
-    Ok(Some((Connection::Http(Link::new(stream, pulse.clone())), peer)))
+    let (socket, tls) = tcp::take_apart(stream);
+    Ok(Some((Connection::Http(socket.into_std()?, tls.into()), peer)))
 }
 
 fn look_up(node: &Node, server_name: &str) -> io::Result<(Identity, Svid)> {

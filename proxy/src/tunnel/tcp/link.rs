@@ -15,7 +15,6 @@ use rustls::Connection;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsStream;
 
 use super::Tuner;
 use crate::buffer::{self, Buffer};
@@ -48,17 +47,7 @@ struct State {
 }
 
 impl Link {
-    pub fn new(stream: TlsStream<TcpStream>, pulse: Arc<Pulse>) -> Self {
-        let (socket, mut tls) = match stream {
-            TlsStream::Client(stream) => {
-                let (socket, tls) = stream.into_inner();
-                (socket, Connection::Client(tls))
-            }
-            TlsStream::Server(stream) => {
-                let (socket, tls) = stream.into_inner();
-                (socket, Connection::Server(tls))
-            }
-        };
+    pub fn new(socket: TcpStream, mut tls: Connection, pulse: Arc<Pulse>) -> Self {
         tls.set_buffer_limit(None);
         let state = State {
             socket,

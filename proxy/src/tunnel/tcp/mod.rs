@@ -6,7 +6,7 @@ mod socket;
 use std::io;
 use std::sync::Arc;
 
-use causeway_ca::tls::{self, Expect};
+use causeway_ca::tls::{self, Expect, TlsStream};
 use causeway_ca::{Svid, Verified};
 use causeway_wire::open::{ALPN, Open};
 use h2::client::{Connection, SendRequest};
@@ -55,11 +55,25 @@ pub(super) async fn handshake(
 ) -> io::Result<(Client, Verified)> {
     SockRef::from(&socket).set_linger(None)?;
     let (stream, server) = tls::connect(socket, name, ALPN, Some(own), expect).await?;
-    let link = Link::new(stream, pulse);
+    let (socket, tls) = take_apart(stream);
+    let link = Link::new(socket, tls, pulse);
     let (requests, connection) = link
         .drive(configured!(h2::client::Builder::new()).enable_push(false).handshake(link.clone()))
         .await?;
     Ok(((requests, connection, link), server))
+}
+
+pub(super) fn take_apart(stream: TlsStream<TcpStream>) -> (TcpStream, rustls::Connection) {
+    match stream {
+        TlsStream::Client(stream) => {
+            let (socket, tls) = stream.into_inner();
+            (socket, tls.into())
+        }
+        TlsStream::Server(stream) => {
+            let (socket, tls) = stream.into_inner();
+            (socket, tls.into())
+        }
+    }
 }
 
 /// `wind_down` asks the source to move its streams to another tunnel.

@@ -180,3 +180,35 @@ impl Tuner {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use causeway_model::carriage::Way;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_namespace_dials_half_of_the_gateways_and_another_half_from_another_node() {
+        let gateways = [(); 6].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let names = gateways.each_ref().map(|gateway| gateway.local_addr().unwrap().to_string()).join(" ");
+        let passage = Passage { way: Way::Gateway, gateway: Some(names.into()), mtu: None, epoch: 0 };
+        let (shop, mut shards) = ("shop".parse().unwrap(), BTreeSet::new());
+        for node in (0..8).map(|number| format!("node-{number}").parse().unwrap()) {
+            let mut reached = BTreeSet::new();
+            for _ in 0..60 {
+                let socket = dial([127, 0, 0, 1].into(), &passage, Some((&node, &shop))).await.unwrap();
+                let to = socket.peer_addr().unwrap();
+                gateways
+                    .iter()
+                    .find(|gateway| gateway.local_addr().unwrap() == to)
+                    .unwrap()
+                    .accept()
+                    .unwrap();
+                reached.insert(to);
+            }
+            assert_eq!(reached.len(), 3);
+            shards.insert(reached);
+        }
+        assert!(shards.len() > 1);
+    }
+}
