@@ -41,6 +41,7 @@ fn call(to: Ipv4Addr) -> io::Result<TcpStream> {
 pub fn fixed_rate(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
     let start = Instant::now() + Duration::from_millis(100);
     let routes = [(&*contender.client, contender.address); PACED_CONNECTIONS as usize];
+    let before = cpu_seconds(contender)?;
     let times = on_each(&routes, |number, to| {
         let (stream, first) = (call(to)?, start + PERIOD * number / PACED_CONNECTIONS);
         let timed = |due: Instant| {
@@ -57,7 +58,9 @@ pub fn fixed_rate(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f
             .map(timed)
             .collect::<io::Result<Vec<_>>>()
     })?;
-    Ok([50, 99].map(|percent| percentile(&times.concat(), percent).as_secs_f64() * 1e6).into())
+    let times = times.concat();
+    let [median, tail] = [50, 99].map(|percent| percentile(&times, percent).as_secs_f64() * 1e6);
+    Ok(vec![median, tail, (cpu_seconds(contender)? - before) * 1e6 / times.len() as f64])
 }
 
 pub fn warm_pairs(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
@@ -92,19 +95,22 @@ pub fn cold_pairs(contender: &Contender, _: usize) -> anyhow::Result<Vec<f64>> {
 /// Of each proxy. It means something only the first time, before any other load.
 pub fn memory(contender: &Contender, seconds: usize) -> anyhow::Result<Vec<f64>> {
     if contender.proxies.is_empty() {
-        return Ok(vec![0.0; 3]);
+        return Ok(vec![0.0; 4]);
     }
-    let resident = |pause| {
-        sleep(pause);
+    let average = |field| {
         let all =
-            contender.proxies.iter().map(|id| usage::memory(*id, "VmRSS")).sum::<anyhow::Result<usize>>()?;
+            contender.proxies.iter().map(|id| usage::memory(*id, field)).sum::<anyhow::Result<usize>>()?;
         anyhow::Ok(all as f64 / contender.proxies.len() as f64)
     };
-    let at_rest = resident(Duration::from_secs(2))?;
+    let resident = |pause| {
+        sleep(pause);
+        average("VmRSS")
+    };
+    let (at_rest, data) = (resident(Duration::from_secs(2))?, average("RssAnon")?);
     let open = || (0..IDLE_CONNECTIONS).map(|_| call(contender.address)).collect::<io::Result<Vec<_>>>();
     let idle = contender.client.run(open)?;
     let each = (resident(Duration::from_secs(2))? - at_rest) / idle.len() as f64;
     drop(idle);
     wrk(contender, seconds, 1000, "/100000", KEEP_ALIVE)?;
-    Ok(vec![at_rest / 1e6, each / 1e3, resident(AFTER_A_BURST)? / 1e6])
+    Ok(vec![at_rest / 1e6, data / 1e6, each / 1e3, resident(AFTER_A_BURST)? / 1e6])
 }

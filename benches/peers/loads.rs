@@ -41,7 +41,8 @@ const fn added(unit: &'static str) -> Figure {
 pub const KEEP_ALIVE: &str = "Connection: keep-alive";
 
 pub const RATE: &[Figure] = &[more("requests/s"), less("CPU µs/request")];
-pub const LATENCY: &[Figure] = &[added("added p50 µs"), added("added p99 µs")];
+const LATENCY: &[Figure] = &[added("added p50 µs"), added("added p99 µs")];
+pub const PACED: &[Figure] = &[added("added p50 µs"), added("added p99 µs"), less("CPU µs/request")];
 const NEW: &[Figure] = &[more("connections/s"), less("CPU µs/connection")];
 const BULK: &[Figure] = &[more("Gbit/s"), less("CPU ms/GB")];
 /// The load that is measured only once.
@@ -56,14 +57,19 @@ pub const fn load(name: &'static str, figures: &'static [Figure], measure: Measu
 pub static LOADS: [Load; 10] = [
     load(
         MEMORY,
-        &[less("MB at rest"), less("KB/idle connection"), less("MB after a burst")],
+        &[
+            less("MB at rest"),
+            less("of that, MB of data"),
+            less("KB/idle connection"),
+            less("MB after a burst"),
+        ],
         callers::memory,
     ),
     load("1 connection", RATE, small::<1>),
     load("64 connections", RATE, small::<64>),
     load("1,000 connections", RATE, small::<1000>),
     load("100 KB replies", RATE, large),
-    load("2,000 requests/s", LATENCY, callers::fixed_rate),
+    load("2,000 requests/s", PACED, callers::fixed_rate),
     load("1 beside 100 stalled", LATENCY, |through, seconds| latency(through, seconds, 100)),
     load("new connections", NEW, new_connections),
     load("bulk, 1 stream", BULK, bulk::<1>),
@@ -72,7 +78,7 @@ pub static LOADS: [Load; 10] = [
 
 pub static SAME_NODE: [Load; 4] = [
     load("same node: 64 connections", RATE, small::<64>),
-    load("same node: 2,000 requests/s", LATENCY, callers::fixed_rate),
+    load("same node: 2,000 requests/s", PACED, callers::fixed_rate),
     load("same node: new connections", NEW, new_connections),
     load("same node: bulk", BULK, bulk::<1>),
 ];

@@ -42,13 +42,15 @@ pub fn print(contenders: &[Contender], loads: &[&Load], samples: &BTreeMap<(usiz
                 .map(|(_, summary)| summary.median);
             medians.fold(f64::NAN, if kind.higher_is_better { f64::max } else { f64::min })
         };
-        let cells = summaries
-            .iter()
-            .map(|summary| if summary.median != 0.0 { summary.to_string() } else { String::new() });
+        let cells = summaries.iter().map(|summary| {
+            if summary.median != 0.0 || kind.is_added { summary.to_string() } else { String::new() }
+        });
         let gain = |peer| (best("Causeway") / best(peer)).powi(if kind.higher_is_better { 1 } else { -1 });
-        let ratios = peers
-            .iter()
-            .map(|peer| if gain(peer) > 0.0 { format!("{:.2}", gain(peer)) } else { "noise".into() });
+        let ratios = peers.iter().map(|peer| match (best("Causeway") > 0.0, best(peer) > 0.0) {
+            (true, true) => format!("{:.2}", gain(peer)),
+            (false, true) => "adds none".into(),
+            (_, false) => "noise".into(),
+        });
         table.add_row([load.name.into(), kind.unit.into()].into_iter().chain(cells).chain(ratios));
     }
     println!("{table}\n");

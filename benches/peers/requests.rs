@@ -4,14 +4,14 @@ use anyhow::{Context, ensure};
 use causeway_lab::{output, path};
 
 use crate::contenders::{Contender, GRPC};
-use crate::loads::{LATENCY, Load, RATE, cpu_seconds, large, load, small};
+use crate::loads::{Load, PACED, RATE, cpu_seconds, large, load, small};
 
 pub static LOADS: [Load; 8] = [
     load("HTTP/1.1, 1 connection", RATE, small::<1>),
     load("HTTP/1.1, 64 connections", RATE, small::<64>),
     load("HTTP/1.1, 1,000 connections", RATE, small::<1000>),
     load("HTTP/1.1, 100 KB replies", RATE, large),
-    load("HTTP/1.1, 2,000 requests/s", LATENCY, crate::callers::fixed_rate),
+    load("HTTP/1.1, 2,000 requests/s", PACED, crate::callers::fixed_rate),
     load("gRPC, 4 channels of 16 calls", RATE, |through, seconds| calls(through, seconds, (4, 16), 100)),
     load("gRPC, 64 channels", RATE, |through, seconds| calls(through, seconds, (64, 1), 100)),
     load("gRPC, 100 KB replies", RATE, |through, seconds| calls(through, seconds, (1, 16), 100_000)),

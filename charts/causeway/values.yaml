@@ -114,6 +114,8 @@ control:
 proxy:
   # Threads that carry traffic. By default one for each core, up to 8.
   workers: null
+  # The longest that a thread polls for a message that it expects soon, instead of sleeping. 0 turns that off.
+  busyWaitMicroseconds: 50
   # Memory for data that applications have not read yet.
   bufferBudgetMiB: 256
   # How many connections one pod may make through the mesh, and how many one other node may open here.

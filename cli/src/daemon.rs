@@ -125,6 +125,9 @@ pub struct Proxy {
     /// Threads that carry traffic [default: one for each core, up to 8]
     #[arg(long)]
     workers: Option<NonZeroUsize>,
+    /// The longest that a thread polls for a message that it expects soon, instead of sleeping. 0 turns that off
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = 50, value_parser = clap::value_parser!(u16).range(..=1000))]
+    busy_wait: u16,
     /// Memory for data that applications have not read yet, in MiB
     #[arg(long, value_name = "MIB", default_value_t = 256, value_parser = clap::value_parser!(u16).range(1..))]
     buffer_budget: u16,
@@ -207,6 +210,7 @@ impl Proxy {
             installer,
             ready_file: self.ready_file,
             workers: self.workers.unwrap_or(std::thread::available_parallelism()?.min(MOST_DEFAULT_WORKERS)),
+            busy_wait: std::time::Duration::from_micros(self.busy_wait.into()),
             buffer_budget: usize::from(self.buffer_budget) << 20,
             connections_per_pod: self.connections_per_pod.get().try_into()?,
             redis: self.redis.map(|url| causeway_proxy::Redis::new(&url, self.redis_secret)).transpose()?,

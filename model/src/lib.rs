@@ -21,6 +21,7 @@ mod indexed;
 mod inventory;
 mod labels;
 pub mod limits;
+pub mod linger;
 mod mesh;
 mod names;
 pub mod obstacles;

@@ -12,6 +12,9 @@ use crate::{Namespace, ServiceName, Traffic};
 /// A Service's usual errors are those of the last one or two of these.
 const MEMORY: Duration = Duration::from_secs(15);
 
+/// A call or two may have begun before the trial did.
+const ENOUGH_CALLS: u64 = 3;
+
 /// Those to one Service: from every namespace, or from one other than its own.
 pub type Calls = (ServiceName, Option<Namespace>);
 
@@ -138,7 +141,7 @@ impl Judge {
     /// A verdict says nothing of these.
     pub fn untried(&self) -> impl Iterator<Item = (u64, BTreeSet<Calls>)> {
         self.cases.iter().filter(|(_, case)| case.verdict.is_some()).map(|(id, case)| {
-            let uncalled = case.tallies.iter().filter(|(_, (_, since))| since.calls == 0);
+            let uncalled = case.tallies.iter().filter(|(_, (_, since))| since.calls < ENOUGH_CALLS);
             (*id, uncalled.map(|(calls, _)| calls.clone()).collect())
         })
     }
@@ -181,7 +184,7 @@ mod tests {
             let verdict = judge.verdicts().next().map(|(_, verdict)| verdict.is_ok());
             assert_eq!(judge.in_force().count(), usize::from(verdict != Some(false)));
             let untried = judge.untried().next().map(|(_, calls)| calls.len());
-            assert_eq!(untried, verdict.map(|_| usize::from(during.0 == 0)));
+            assert_eq!(untried, verdict.map(|_| usize::from(during.0 < 3)));
             verdict
         })
     }

@@ -16,6 +16,8 @@ use causeway_model::turns::{Contention, Credit};
 use causeway_model::{Namespace, spread};
 use tokio::task::{spawn_local, yield_now};
 
+use crate::linger;
+
 thread_local! {
     /// That of the task being polled.
     static CURRENT: Cell<Option<Rc<Lane>>> = const { Cell::new(None) };
@@ -49,14 +51,23 @@ pin_project_lite::pin_project! {
 }
 
 pub fn spawn(work: impl Future<Output = ()> + 'static) {
-    let lane = CURRENT.take();
-    CURRENT.set(lane.clone());
-    spawn_local(Task { work, lane, ticket: None });
+    spawn_local(Task { work, lane: current(), ticket: None });
 }
 
 /// It is in no lane, unless it or `start` enters one.
 pub fn spawn_afresh<F: Future<Output = ()> + 'static>(start: impl FnOnce() -> F) {
     spawn_local(Task { work: start(), lane: CURRENT.take(), ticket: None });
+}
+
+/// Whether other namespaces than the running task's have used this worker lately.
+pub fn is_contended() -> bool {
+    current().is_some_and(|lane| lane.lanes.contention.get().sole_user() == 0)
+}
+
+fn current() -> Option<Rc<Lane>> {
+    let lane = CURRENT.take();
+    CURRENT.set(lane.clone());
+    lane
 }
 
 pub fn lane_id(namespace: &Namespace) -> u64 {
@@ -148,6 +159,7 @@ impl<F: Future<Output = ()>> Future for Task<F> {
             Some((now, lane)) if !lane.admit(task.ticket, cx, *now) => return Poll::Pending,
             _ => *task.ticket = None,
         }
+        linger::note_work();
         CURRENT.set(task.lane.take());
         let outcome = task.work.poll(cx);
         *task.lane = CURRENT.take();

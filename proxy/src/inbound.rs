@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use causeway_model::{Flow, Mesh, Party, Refusal, Unadmitted};
 use causeway_wire::open::Open;
+use nix::sys::socket::setsockopt;
 use socket2::Socket;
 use tokio::io::Interest;
 
@@ -20,6 +21,7 @@ use crate::node::{LocalPod, Node};
 use crate::quota::Account;
 use crate::readiness::Watched;
 use crate::relay::{App, Pass, Relay, Stop};
+use crate::tunnel::tcp::DeferAccept;
 use crate::tunnel::{self, Ends, Knock, Offer, Pipe, quic};
 use crate::worker::Worker;
 
@@ -141,8 +143,8 @@ async fn answer(worker: &'static Worker, ends: &Ends, offer: Box<Offer>) -> Opti
     let callee =
         Party { cluster: node.config.access.cluster.clone(), node: node.config.node.clone(), identity };
     let (mesh, flow) = (node.mesh.load_full(), Flow { caller, callee, call, fenced: false });
-    let account = share.account().clone();
-    match receiver.wait_for(&mut share, deliver(worker, &mesh, &flow, &account)).await? {
+    let (account, has_spoken) = (share.account().clone(), receiver.has_spoken().await);
+    match receiver.wait_for(&mut share, deliver(worker, &mesh, &flow, &account, has_spoken)).await? {
         Ok((app, permission)) => {
             let Flow { caller, call, .. } = flow;
             tracing::info!(target: ACCESS_LOG, caller = %ends.caller_id, cluster = %caller.cluster, pod = %call.to, port = call.port, "inbound");
@@ -162,6 +164,7 @@ pub async fn deliver(
     mesh: &Mesh,
     flow: &Flow,
     callers: &Arc<Account>,
+    has_spoken: bool,
 ) -> Result<(App, Permission), Refusal> {
     let node = worker.node;
     let permit = mesh.admit(flow).map_err(|unadmitted| match unadmitted {
@@ -178,7 +181,7 @@ pub async fn deliver(
     let pod = node.pods.load().get(&flow.call.to).cloned().ok_or(Refusal::Unavailable)?;
     let (source, ip) = (permit.source(), pod.capture.ip(flow.call.ipv6).ok_or(Refusal::Closed)?);
     let to = SocketAddr::new(ip, permit.port());
-    let app = dial(&pod, source, to).await?;
+    let app = dial(&pod, source, to, has_spoken && !permit.fenced).await?;
     if permit.fenced {
         let app = Box::pin(http::interpose(worker, &pod, app, (source, to), callers)).await?;
         return Ok((app, node.flows.permit(node, &Flow { fenced: true, ..flow.clone() }, mesh)));
@@ -186,6 +189,16 @@ pub async fn deliver(
     Ok((app, node.flows.permit(node, flow, mesh)))
 }
 
-pub async fn dial(pod: &LocalPod, source: IpAddr, to: SocketAddr) -> Result<App, Refusal> {
-    App::dial(pod.capture.socket_into_pod(source), to).await
+/// If there are bytes to follow at once, they carry the handshake's last ACK. That saves a packet and a wake-up.
+pub async fn dial(
+    pod: &LocalPod,
+    source: IpAddr,
+    to: SocketAddr,
+    bytes_follow: bool,
+) -> Result<App, Refusal> {
+    let socket = pod.capture.socket_into_pod(source);
+    if let Some(socket) = socket.as_ref().ok().filter(|_| bytes_follow) {
+        let _ = setsockopt(socket, DeferAccept, &1);
+    }
+    App::dial(socket, to).await
 }

@@ -22,6 +22,7 @@ mod handover;
 mod host;
 mod http;
 mod inbound;
+mod linger;
 mod memory;
 mod meters;
 mod metrics;
@@ -44,6 +45,7 @@ mod worker;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use causeway_cni::{Installer, StateDir};
 use causeway_model::{NodeName, ServiceName};
@@ -69,6 +71,8 @@ pub struct Config {
     /// Created once new pods will be captured. Only this container can see it, unlike a port on the node.
     pub ready_file: Option<PathBuf>,
     pub workers: NonZeroUsize,
+    /// The longest that a worker looks for work before it sleeps.
+    pub busy_wait: Duration,
     /// In bytes, for data that applications have not read yet.
     pub buffer_budget: usize,
     /// How many connections one pod may make.

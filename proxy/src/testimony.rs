@@ -59,7 +59,7 @@ fn enforce(node: &Node, judge: &Judge) {
 pub async fn keep(node: &'static Node, local: watch::Receiver<Local>, testimony: watch::Sender<Testimony>) {
     // Until this, an earlier proxy's writes may still be going on.
     let mut blind_until = local.borrow().restored.then(|| Instant::now() + AFTERMATH);
-    let started = SystemTime::now();
+    let started = Some(SystemTime::now());
     loop {
         sleep(REVIEW).await;
         let ended: Vec<_> = node.workers.meters().flat_map(Meters::take).collect();
@@ -89,9 +89,10 @@ pub async fn keep(node: &'static Node, local: watch::Receiver<Local>, testimony:
                 calls: judge.called().take(MOST_CALLS).cloned().collect(),
                 verdicts: judge.verdicts().collect(),
                 untried: judge.untried().collect(),
-                cold_start: Some(started).filter(|_| !node.succession.took_over.initialized()),
+                started,
+                is_cold: !node.succession.took_over.initialized(),
             },
-            false => Testimony { fences, ..Testimony::default() },
+            false => Testimony { fences, started, ..Testimony::default() },
         };
         testimony.send_if_modified(|said| std::mem::replace(said, latest) != *said);
     }

@@ -18,6 +18,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::fair::{self, Lanes};
 use crate::http::Callers;
+use crate::linger;
 use crate::meters::{Meter, Meters};
 use crate::node::Node;
 use crate::tunnel::Pool;
@@ -143,6 +144,8 @@ impl Launch {
                 let runtime = match Builder::new_current_thread()
                     .enable_all()
                     .event_interval(255)
+                    .on_thread_park(linger::before_sleep)
+                    .on_thread_unpark(linger::after_sleep)
                     .build_local(LocalOptions::default())
                 {
                     Ok(runtime) => runtime,
@@ -163,6 +166,7 @@ impl Launch {
                 let worker = &*Box::leak(Box::new(worker));
                 runtime.block_on(async {
                     tokio::spawn(crate::memory::give_back_when_quiet());
+                    tokio::task::spawn_local(linger::keep(node.config.busy_wait));
                     while let Some(job) = inbox.recv().await {
                         job(worker);
                     }

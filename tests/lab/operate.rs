@@ -139,7 +139,8 @@ fn status_and_explain_follow_a_failover_and_name_its_cause() {
         says("status", 1, &["Cluster uksouth", "eastus2/ca: its controller is not running"])?;
         shop.lab.clusters[AWAY].controller.start()?;
         shop.lab.clusters[AWAY].nodes[0].proxy.kill();
-        says("status", 3, &["eastus2 up 0s DOWN for 1 of", "its proxy is not connected"])?;
+        // Since `check`, the other node has a path too, and may or may not have noticed.
+        says("status", 3, &["eastus2 up 0s DOWN for", "its proxy is not connected"])?;
         says("check", 3, &["[ports] TCP 15443 to eastus2 is refused", "[proxy] node node-1"]).map(drop)
     });
 }

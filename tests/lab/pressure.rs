@@ -159,3 +159,23 @@ fn callers_of_one_namespace_keep_to_half_of_the_workers_that_another_is_using() 
         Ok(())
     });
 }
+
+#[test]
+fn a_worker_that_polls_between_messages_sleeps_once_they_stop() {
+    sandboxed(|| {
+        let proxy_args = vec!["--workers=1", "--busy-wait=1000"];
+        let Across { lab, web, cart, service } =
+            Across::start_with(Plan { proxy_args, ..plan(&[("uksouth", 1), ("eastus2", 1)]) }, &[PORT])?;
+        serve_echo(&cart, PORT);
+        let stream = connect(&web, (service, PORT))?;
+        (0..2000).try_for_each(|round| ping(&stream, &round.to_string()))?;
+        for cluster in &lab.clusters {
+            let threads = format!("/proc/{}/task", cluster.nodes[0].proxy.id().unwrap());
+            let states = || {
+                fs::read_dir(&threads).unwrap().flat_map(|task| fs::read_to_string(task?.path().join("stat")))
+            };
+            until("the worker to sleep", || states().any(|state| state.contains("(worker-0) S")))?;
+        }
+        Ok(ping(&stream, "again")?)
+    });
+}

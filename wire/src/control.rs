@@ -54,10 +54,11 @@ pub struct Testimony {
     pub calls: BTreeSet<Calls>,
     /// By each trial's `id`.
     pub verdicts: BTreeMap<u64, Verdict>,
-    /// For each trial with a verdict, what it changes that the node has not called.
+    /// For each trial with a verdict, what it changes that the node has hardly called.
     pub untried: BTreeMap<u64, BTreeSet<Calls>>,
-    /// When the proxy started, unless it took over from a running one.
-    pub cold_start: Option<SystemTime>,
+    pub started: Option<SystemTime>,
+    /// It is in charge, and did not take over from a running proxy.
+    pub is_cold: bool,
 }
 
 /// The public part of the cluster's CA.

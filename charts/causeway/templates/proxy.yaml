@@ -46,6 +46,9 @@ spec:
             - --exempt-namespace={{ .Release.Namespace }}
             - --key-dir=/run/causeway-keys
             - --ready-file=/run/causeway/ready
+            {{- if hasKey .Values.proxy "busyWaitMicroseconds" }}
+            - --busy-wait={{ .Values.proxy.busyWaitMicroseconds }}
+            {{- end }}
             - --buffer-budget={{ .Values.proxy.bufferBudgetMiB }}
             {{- with .Values.proxy.connectionsPerPod }}
             - --connections-per-pod={{ int . }}

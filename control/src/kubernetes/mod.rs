@@ -18,7 +18,7 @@ use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
 use kube::config::KubeConfigOptions;
 use kube::core::GroupVersionKind;
 use serde_json::{Value, json};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, Semaphore, oneshot};
 
 pub use self::evacuate::{Evacuations, Subject};
 pub use self::events::Herald;
@@ -106,6 +106,9 @@ impl Api {
     /// Accepts only a token that Kubernetes bound to a proxy's pod on that node, or without a node, a gateway's.
     pub async fn review(&self, node: Option<&NodeName>, token: &str) -> anyhow::Result<()> {
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": token, "audiences": [TOKEN_AUDIENCE]}});
+        // Each takes a connection to the API server, and every node may come back at once.
+        static TURNS: Semaphore = Semaphore::const_new(32);
+        let _turn = TURNS.acquire().await?;
         let reviews = self.resource("authentication.k8s.io/v1", "TokenReview", None);
         let answer = reviews
             .create(&PostParams::default(), &serde_json::from_value(review)?)

@@ -23,9 +23,9 @@ pub(super) struct Underway {
     pub id: u64,
     pub duration: Duration,
     pub canaries: BTreeMap<NodeName, Option<Verdict>>,
-    /// Each canary's [`Testimony::cold_start`] when it was chosen.
+    /// Each canary's [`Testimony::started`] when it was chosen.
     #[serde(default)]
-    starts: BTreeMap<NodeName, Option<SystemTime>>,
+    starts: BTreeMap<NodeName, SystemTime>,
     /// What some canary has called and passed.
     #[serde(default)]
     tried: BTreeSet<Calls>,
@@ -109,7 +109,8 @@ impl Underway {
 
     fn hear(&mut self, node: &NodeName, said: &Testimony, watched: &BTreeSet<Calls>) {
         let Some(known @ (None | Some(Ok(())))) = self.canaries.get_mut(node) else { return };
-        if self.starts.get(node).is_some_and(|chosen| said.cold_start > *chosen) {
+        if said.is_cold && said.started.is_some_and(|at| at > *self.starts.entry(node.clone()).or_insert(at))
+        {
             *known = Some(Err("the proxy restarted".into()));
         } else if let Some(verdict) = said.verdicts.get(&self.id) {
             *known = Some(verdict.clone());
@@ -119,13 +120,15 @@ impl Underway {
         }
     }
 
-    /// Adds a share of each Service's callers. Returns whether there were any left.
+    /// Adds a share of each Service's callers, up to that share of all nodes. Returns whether there were any left.
     fn widen(&mut self, services: &BTreeSet<Calls>, at: &Circumstances<'_>) -> bool {
         let earlier = self.canaries.clone();
+        let nodes: BTreeSet<_> = at.witnesses().map(|(node, _)| node).collect();
+        let most = earlier.len() + nodes.len().div_ceil(CANARY_SHARE);
         for service in services {
             let calling = at.witnesses().filter(|(_, said)| said.calls.contains(service));
             let callers: BTreeSet<_> = calling.map(|(node, _)| node).collect();
-            let count = callers.len().div_ceil(CANARY_SHARE);
+            let count = callers.len().div_ceil(CANARY_SHARE).min(most - self.canaries.len());
             self.draw(callers.into_iter().filter(|node| !earlier.contains_key(node)).collect(), count, at);
         }
         self.canaries.len() > earlier.len()
@@ -135,8 +138,8 @@ impl Underway {
     fn draw(&mut self, mut nodes: Vec<&NodeName>, count: usize, at: &Circumstances<'_>) {
         nodes.sort_by_cached_key(|node| spread((self.id, node)));
         for node in nodes.into_iter().take(count) {
-            let starts = at.witnesses().filter(|(each, _)| *each == node).map(|(_, said)| said.cold_start);
-            self.starts.insert(node.clone(), starts.max().flatten());
+            let starts = at.witnesses().filter(|(each, _)| *each == node).map(|(_, said)| said.started);
+            self.starts.extend(starts.max().flatten().map(|at| (node.clone(), at)));
             self.canaries.insert(node.clone(), None);
         }
     }

@@ -189,28 +189,44 @@ fn canaries_that_made_no_call_are_joined_by_others_until_one_has_or_none_is_left
 }
 
 #[test]
-fn each_service_that_changes_has_canaries_among_its_own_callers() {
+fn each_service_that_changes_is_tried_by_its_own_callers_a_tenth_of_the_nodes_at_a_time() {
     let mut world = World::new();
-    let spec = json!({"clusterIP": "10.96.0.2", "ports": [{"port": 80}]});
-    world.put(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "till", "namespace": "shop"}, "spec": spec}));
-    let (_, said) = world.store.testimonies.get_mut(&29).unwrap();
-    Arc::make_mut(said).calls.insert(("shop/till".parse().unwrap(), None));
-    let targets = ["cart", "till"].map(|name| json!({"kind": "Service", "name": name}));
+    // Each is called from a node of its own.
+    let names = Vec::from_iter((20..30).map(|number| format!("till{number}")));
+    for (number, name) in (20..).zip(&names) {
+        let spec = json!({"clusterIP": format!("10.96.0.{number}"), "ports": [{"port": 80}]});
+        world.put(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name, "namespace": "shop"}, "spec": spec}));
+        let (_, said) = world.store.testimonies.get_mut(&number).unwrap();
+        Arc::make_mut(said).calls.insert((format!("shop/{name}").parse().unwrap(), None));
+    }
+    let targets = Vec::from_iter(names.iter().map(|name| json!({"kind": "Service", "name": name})));
     let spec = json!({"targetRefs": targets, "circuitBreaker": {"maxPendingRequests": 2}});
-    world.put(json!({"apiVersion": "causeway.mesh/v1alpha1", "kind": "TrafficPolicy", "metadata": {"name": "cart", "namespace": "shop"}, "spec": spec}));
-    let canaries = world.store.trials();
-    assert!(canaries.len() == 3 && canaries.contains_key(&"n29".parse().unwrap()));
+    world.put(json!({"apiVersion": "causeway.mesh/v1alpha1", "kind": "TrafficPolicy", "metadata": {"name": "tills", "namespace": "shop"}, "spec": spec}));
+    let all = BTreeSet::from_iter(names.iter().map(|name| (format!("shop/{name}").parse().unwrap(), None)));
+    for canaries in [3, 6, 9, 10] {
+        assert_eq!(world.state().1, canaries);
+        world.canaries_say(|id, said| {
+            (said.verdicts, said.untried) = ([(id, Ok(()))].into(), [(id, &all - &said.calls)].into());
+        });
+    }
+    assert_eq!((world.state().1, world.state().2), (0, "RolledOutRolledOut".into()));
 }
 
 #[test]
 fn a_canary_that_restarts_fails_the_change_and_one_that_is_upgraded_does_not() {
     let (mut world, start) = (World::new(), SystemTime::now());
-    world.store.testimonies.values_mut().for_each(|(_, said)| Arc::make_mut(said).cold_start = Some(start));
-    for (pending, cold_start, reason) in
-        [(2, Some(start + Duration::from_secs(1)), "RolledBack"), (3, None, "RolledOut")]
-    {
+    world.store.testimonies.values_mut().for_each(|(_, said)| Arc::make_mut(said).started = Some(start));
+    // The last is a predecessor that serves again.
+    let (later, earlier) = (start + Duration::from_secs(9), start - Duration::from_secs(9));
+    for (pending, started, is_cold, reason) in [
+        (2, later, true, "RolledBack"),
+        (3, later + Duration::from_secs(9), false, "RolledOut"),
+        (4, earlier, true, "RolledOut"),
+    ] {
         world.steer(pending, json!({}), None);
-        world.canaries_say(|id, said| (said.cold_start, said.verdicts) = (cold_start, [(id, Ok(()))].into()));
+        world.canaries_say(|id, said| {
+            (said.started, said.is_cold, said.verdicts) = (Some(started), is_cold, [(id, Ok(()))].into());
+        });
         assert_eq!(world.state().2, reason);
     }
 }
@@ -224,12 +240,16 @@ fn a_policy_that_fails_to_compile_says_why_and_holds_up_no_access_policy() {
 
     let metadata = json!({"name": "deny", "namespace": "shop"});
     world.put(json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": {"podSelector": {}}}));
+    let spec = json!({"clusterIP": "10.96.0.2", "ports": [{"port": 80}]});
+    world.put(json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "till", "namespace": "shop"}, "spec": spec}));
     let access = world.store.take_batches(world.now).remove(0);
     world.store.admit(access, vec![None], world.now);
-    assert_eq!(world.store.delta().namespaces.put[0].policies.len(), 1);
+    // The Service may be the TrafficPolicy's, so it goes on waiting.
+    let delta = world.store.delta();
+    assert_eq!((delta.namespaces.put[0].policies.len(), delta.services.put.len()), (1, 0));
 
     world.store.admit(slow, vec![Some((crate::compile::FAILED, "compiling it hung".into()))], world.now);
-    world.pass(1);
+    assert_eq!(world.store.delta().services.put.len(), 1);
     let mut conditions = world.store.statuses().flat_map(|(_, status)| &status.conditions);
     let accepted = conditions.find(|condition| condition.kind == "Accepted").unwrap();
     assert!(accepted.reason == "CompileFailed" && accepted.message.contains("compiling it hung"));

@@ -40,7 +40,7 @@ pub struct Store {
     pub testimonies: Testimonies,
     quarantine: Quarantine,
     /// Those whose access policies have just left quarantine.
-    released: BTreeSet<Namespace>,
+    released: BTreeSet<(Namespace, Class)>,
     changed_pages: BTreeSet<u8>,
     nodes_changed: bool,
     born: Instant,
@@ -308,11 +308,18 @@ impl Store {
         }
         // A pod must not get ahead of a policy that came before it.
         let (released, quarantine) = (std::mem::take(&mut self.released), &self.quarantine);
-        let due: Vec<_> = self
-            .changed
-            .extract_if(.., |name| released.contains(name) || !quarantine.is_waiting(name, &Class::POLICIES))
-            .collect();
+        let is_clear = |name: &Namespace| {
+            Class::POLICIES.iter().all(|class| {
+                released.contains(&(name.clone(), *class)) || !quarantine.is_waiting(name, &[*class])
+            })
+        };
+        let due: Vec<_> = self.changed.extract_if(.., is_clear).collect();
         due.into_iter().for_each(|namespace| self.translate(namespace, &mut delta));
+        for (namespace, class) in released {
+            if class == Class::Access && self.changed.contains(&namespace) {
+                self.translate_access(&namespace, &mut delta);
+            }
+        }
         if std::mem::take(&mut self.settings_changed) {
             let settings = Some(Arc::new(self.current_settings()));
             if settings != self.settings {
@@ -392,6 +399,16 @@ impl Store {
         (entry.output, entry.notes, entry.plan) = (output, notes, plan);
         if is_forgotten {
             self.namespaces.remove(&namespace);
+        }
+    }
+
+    /// While the rest of the namespace waits for a TrafficPolicy.
+    fn translate_access(&mut self, namespace: &Namespace, delta: &mut Delta) {
+        if let Some(Translated { input, output, .. }) = self.namespaces.get_mut(namespace)
+            && let Some(info) = output.namespaces.get_mut(namespace)
+        {
+            translate::set_access(Arc::make_mut(info), input, self.on_cilium, &mut Vec::new());
+            delta.namespaces.put.push(info.clone());
         }
     }
 

@@ -94,10 +94,7 @@ impl Store {
             }
         }
         self.scope(&namespace);
-        // Access waits for nothing. Anything else would let pods ahead of an access policy that is still to be compiled.
-        let is_released = class == Class::Access
-            || (class == Class::Traffic && !self.quarantine.is_waiting(&namespace, &[Class::Access]));
-        self.released.extend(is_released.then(|| namespace.clone()));
+        self.released.extend(Class::POLICIES.contains(&class).then(|| (namespace.clone(), class)));
         self.changed.insert(namespace);
     }
 

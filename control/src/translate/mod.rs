@@ -110,10 +110,8 @@ pub fn namespace(
     let (cluster, mut inventory, steering) =
         (surroundings.cluster, Inventory::default(), Steering::new(surroundings, scope, &mut notes));
     let fences = Fences::new(scope, &steering);
-    let mut info = scope.namespace.as_ref().map(|namespace| info(namespace, scope, &mut notes.warnings));
-    if surroundings.on_cilium {
-        info.iter_mut().flat_map(|info| &mut info.policies).for_each(network::as_cilium_reads_it);
-    }
+    let mut info = scope.namespace.as_ref().map(|namespace| info(namespace, &mut notes.warnings));
+    info.iter_mut().for_each(|info| set_access(info, scope, surroundings.on_cilium, &mut notes.warnings));
     let workloads = workloads::all(surroundings, scope, info.as_ref(), &fences, &mut notes);
     if let Some(mut info) = info {
         info.routes = steering.stable.routes.clone();
@@ -202,11 +200,7 @@ pub fn namespace(
     (inventory, trial, notes)
 }
 
-fn info(
-    objects::Namespace { metadata }: &objects::Namespace,
-    scope: &Scope,
-    warnings: &mut Vec<String>,
-) -> NamespaceInfo {
+fn info(objects::Namespace { metadata }: &objects::Namespace, warnings: &mut Vec<String>) -> NamespaceInfo {
     warnings.extend(misspelt(metadata, ENABLED));
     let mut labels = metadata.labels.clone();
     labels.insert(NAMESPACE_NAME.into(), metadata.name.to_string());
@@ -215,11 +209,17 @@ fn info(
         routes: Vec::new(),
         name: metadata.name.clone(),
         labels: labels.into(),
-        policies: scope
-            .of_kind(Kind::NetworkPolicy)
-            .map(|policy| network::translate(policy, warnings))
-            .collect(),
-        access: scope.of_kind(Kind::AccessPolicy).map(access::translate).collect(),
+        policies: Vec::new(),
+        access: Vec::new(),
+    }
+}
+
+pub fn set_access(info: &mut NamespaceInfo, scope: &Scope, on_cilium: bool, warnings: &mut Vec<String>) {
+    info.access = scope.of_kind(Kind::AccessPolicy).map(access::translate).collect();
+    info.policies =
+        scope.of_kind(Kind::NetworkPolicy).map(|policy| network::translate(policy, warnings)).collect();
+    if on_cilium {
+        info.policies.iter_mut().for_each(network::as_cilium_reads_it);
     }
 }
 

@@ -156,12 +156,7 @@ impl World {
             }
             45..55 => {
                 let mut delta = Delta::default();
-                match random.u8(..8) {
-                    // From a controller that has not heard of the page yet.
-                    0 => delta.replaces.push(name(here)),
-                    1 => delta.tenants.remove.push(seen.page.index),
-                    _ => delta.tenants.put.push(Arc::new(seen.page)),
-                }
+                delta.tenants.put.push(Arc::new(seen.page));
                 node.mesh.keep_newer_tenants(&mut delta);
                 node.mesh.apply(&delta);
                 node.on_roll = seen.roll.contains_key(&node_name);

@@ -97,6 +97,7 @@ async fn loopback() -> io::Result<(App, Client)> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
         socket.set_tcp_nodelay(true)?;
         socket.set_linger(Some(Duration::ZERO))?;
+        causeway_cni::prefer_cubic(&socket);
         socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
         io::Result::Ok((socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?, socket))
     };
@@ -143,7 +144,7 @@ impl Fence {
                 );
                 let app = match self.first.take() {
                     Some(first) => first,
-                    None => inbound::dial(&pod, self.source, self.to).await?,
+                    None => inbound::dial(&pod, self.source, self.to, false).await?,
                 };
                 Ok(Upstream::new(
                     worker,

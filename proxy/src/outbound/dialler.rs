@@ -84,8 +84,12 @@ impl Dialler<'_> {
             return Err(Failure::Denied);
         }
         if self.is_on_this_node(cluster, callee) {
+            let has_spoken = match &mut self.client {
+                Some(client) => client.has_spoken().await,
+                None => false,
+            };
             let (server, permission) =
-                inbound::deliver(self.worker, self.mesh, &flow, &self.pod.account).await?;
+                inbound::deliver(self.worker, self.mesh, &flow, &self.pod.account, has_spoken).await?;
             tracing::info!(target: ACCESS_LOG, caller = %caller.identity, server = %callee.identity, pod = %callee.uid, port, "same node");
             return Ok(Upstream { way: Way::Socket(server), permission, place: None });
         }

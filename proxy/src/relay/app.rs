@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use super::Side;
 use super::backlog::Backlog;
-use crate::buffer::{self, Buffer};
+use crate::buffer::{self, Appetite, Buffer};
 use crate::readiness::Watched;
 
 const EVENTS: Interest = Interest::READABLE.add(Interest::WRITABLE).add(Interest::PRIORITY);
@@ -30,6 +30,7 @@ pub struct App {
     input: Input,
     output: Output,
     backlog: Backlog,
+    appetite: Appetite,
     /// Bytes left to write before the connection is worth the system call that sets [`UNSENT_LIMIT`].
     until_limit: Option<usize>,
     /// The kernel reports a reset once, to whoever asks first. What came before it can still be read.
@@ -81,6 +82,7 @@ impl App {
             input,
             output,
             backlog: Backlog::default(),
+            appetite: Appetite::default(),
             until_limit,
             error: None,
         })
@@ -109,7 +111,6 @@ impl App {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<Frame> {
-        let limit = limit.min(buffer::SIZE);
         loop {
             let readiness = match std::mem::replace(&mut self.input, Input::Open) {
                 Input::Fresh => None,
@@ -118,8 +119,10 @@ impl App {
                     Err(_) => return Poll::Ready(Frame::Reset),
                 },
             };
-            let mut buffer = Buffer::take();
+            let mut buffer = if limit > buffer::SIZE { self.appetite.buffer() } else { Buffer::take() };
+            let limit = limit.min(buffer::payload(buffer.len()));
             let result = self.socket.get_ref().read(&mut buffer[..limit]);
+            result.iter().for_each(|length| self.appetite.note(*length));
             // A short read emptied the socket, which saves asking again only to hear that. Urgent data is the
             // exception: a read stops at its mark.
             let had_urgent = || self.socket.try_io(Interest::PRIORITY, |_| Ok(())).is_ok();
@@ -230,6 +233,10 @@ impl Side for App {
     }
 
     fn deliver(&mut self, frame: Frame) -> bool {
+        self.deliver_before(frame, None)
+    }
+
+    fn deliver_before(&mut self, frame: Frame, next: Option<&Frame>) -> bool {
         if self.output != Output::Open {
             return false;
         }
@@ -246,7 +253,9 @@ impl Side for App {
         }
         let mut written = 0;
         if self.backlog.is_empty() {
-            written = self.note(self.socket.get_ref().send_with_flags(&bytes, libc::MSG_NOSIGNAL));
+            // Its last packet then waits, to be filled up or to carry the FIN.
+            let more = if matches!(next, Some(Frame::Data { .. } | Frame::Fin)) { libc::MSG_MORE } else { 0 };
+            written = self.note(self.socket.get_ref().send_with_flags(&bytes, libc::MSG_NOSIGNAL | more));
         }
         if self.error.is_none() {
             self.backlog.push(&bytes[written..]);

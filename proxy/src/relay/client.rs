@@ -1,5 +1,6 @@
 //! A caller's connection before anyone has accepted it.
 
+use std::future::poll_fn;
 use std::io;
 use std::task::{Context, Poll};
 
@@ -8,6 +9,7 @@ use causeway_wire::frame::Frame;
 use socket2::Socket;
 
 use super::{App, Pass, Relay, Side};
+use crate::buffer;
 use crate::node::Node;
 use crate::tunnel::Pipe;
 
@@ -28,12 +30,19 @@ impl Client {
 
     /// Everything the application has sent so far, within its first credit.
     pub fn poll_early(&mut self, cx: &mut Context<'_>) -> &[Frame] {
-        while self.early.len() < MAX_EARLY_FRAMES
-            && let Poll::Ready(frame) = self.app.poll_frame(cx, self.allowance.available())
-        {
-            self.early.push(paid_for(frame, &mut self.allowance));
-        }
+        while self.early.len() < MAX_EARLY_FRAMES && self.read_early(cx) {}
         &self.early
+    }
+
+    pub async fn has_spoken(&mut self) -> bool {
+        poll_fn(|cx| Poll::Ready(self.early.is_empty() && self.read_early(cx))).await;
+        matches!(self.early[..], [Frame::Data { .. }, ..])
+    }
+
+    /// Returns whether there was anything.
+    fn read_early(&mut self, cx: &mut Context<'_>) -> bool {
+        let frame = self.app.poll_frame(cx, self.allowance.available().min(buffer::SIZE));
+        frame.map(|frame| self.early.push(paid_for(frame, &mut self.allowance))).is_ready()
     }
 
     pub fn into_relay(self, mut pipe: Pipe, frames_sent: usize, node: &'static Node, pass: Pass) -> Relay {

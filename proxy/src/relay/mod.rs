@@ -30,6 +30,7 @@ pub use self::client::Client;
 pub use self::detached::Detached;
 pub use self::local::Local;
 pub use self::splice::splice;
+use crate::buffer;
 use crate::flows::Permission;
 use crate::node::Node;
 use crate::outbound::Place;
@@ -49,6 +50,10 @@ pub trait Side {
     fn poll_frame(&mut self, cx: &mut Context<'_>, limit: usize) -> Poll<Frame>;
     /// Passes on data or a FIN, and keeps what is not taken. Returns false if a FIN came before.
     fn deliver(&mut self, frame: Frame) -> bool;
+    /// The same, where `next` is about to be passed on too.
+    fn deliver_before(&mut self, frame: Frame, _next: Option<&Frame>) -> bool {
+        self.deliver(frame)
+    }
     /// Passes on as much of the backlog as is taken, and then any FIN.
     fn poll_flush(&mut self, cx: &mut Context<'_>);
     fn backlog(&self) -> usize;
@@ -158,10 +163,15 @@ impl<S: Side> Relay<S> {
 
     /// Takes everything the stream has, whether or not the application reads: credit bounds how much.
     fn poll_inward(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
+        let mut ahead = None;
         // With both FINs exchanged the stream has no more to say, and may close.
         while !self.app.both_sides_finished() {
-            let Poll::Ready(frame) = self.receiver.poll_frame(cx) else { break };
-            if let Some(stop) = frame.map_or(Some(Stop::Broken), |frame| self.receive(frame)) {
+            let Poll::Ready(frame) = ahead.take().unwrap_or_else(|| self.receiver.poll_frame(cx)) else {
+                break;
+            };
+            ahead = matches!(frame, Some(Frame::Data { .. })).then(|| self.receiver.poll_frame(cx));
+            let next = if let Some(Poll::Ready(next)) = &ahead { next.as_ref() } else { None };
+            if let Some(stop) = frame.map_or(Some(Stop::Broken), |frame| self.receive(frame, next)) {
                 // What came before a reset, a FIN included, is passed on as far as the socket takes it.
                 self.app.poll_flush(cx);
                 return Poll::Ready(stop);
@@ -186,14 +196,14 @@ impl<S: Side> Relay<S> {
         Poll::Pending
     }
 
-    fn receive(&mut self, frame: Frame) -> Option<Stop> {
+    fn receive(&mut self, frame: Frame, next: Option<&Frame>) -> Option<Stop> {
         if matches!(frame, Frame::Data { .. } | Frame::Fin | Frame::Reset) {
             self.pass.record(frame != Frame::Reset);
         }
         let in_order = match frame {
             Frame::Data { ref bytes, starved } => {
                 self.gauge.iter_mut().for_each(|gauge| gauge.add(bytes.len()));
-                self.window.received(bytes.len(), starved).is_ok() && self.app.deliver(frame)
+                self.window.received(bytes.len(), starved).is_ok() && self.app.deliver_before(frame, next)
             }
             Frame::Fin => self.app.deliver(frame),
             Frame::Reset => return Some(Stop::Ended),
@@ -219,7 +229,9 @@ impl<S: Side> Relay<S> {
             if self.sender.has_ended() {
                 break;
             }
-            let limit = self.sender.poll_room(cx).min(self.allowance.available());
+            // A long path may be a slow one, where other streams would wait behind a large frame.
+            let largest = if self.receiver.reach() > 0 { buffer::SIZE } else { usize::MAX };
+            let limit = self.sender.poll_room(cx).min(self.allowance.available()).min(largest);
             let Poll::Ready(frame) = self.app.poll_frame(cx, limit) else { break };
             let frame = client::paid_for(frame, &mut self.allowance);
             if let (Some(gauge), Frame::Data { bytes, .. }) = (&mut self.gauge, &frame) {

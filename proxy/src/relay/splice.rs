@@ -8,7 +8,12 @@ use causeway_wire::frame::Frame;
 use tokio::time::sleep;
 
 use super::{App, Pass, READS_PER_TURN, Side};
+use crate::buffer;
 use crate::node::Node;
+
+const SHORT: usize = 16 << 10;
+/// It bounds what is held for a reader that stalls.
+const LONGEST: usize = buffer::payload(2 * buffer::SIZE);
 
 /// A single application has only its backlog to be given.
 pub async fn splice(node: &Node, mut apps: Vec<App>, mut pass: Pass) {
@@ -57,11 +62,28 @@ pub async fn splice(node: &Node, mut apps: Vec<App>, mut pass: Pass) {
 pub(super) fn pump(cx: &mut Context<'_>, from: &mut impl Side, to: &mut impl Side) -> bool {
     for turn in 0..READS_PER_TURN {
         to.poll_flush(cx);
-        match from.poll_frame(cx, if to.backlog() == 0 { usize::MAX } else { 0 }) {
+        match from.poll_frame(cx, if to.backlog() == 0 { LONGEST } else { 0 }) {
             Poll::Pending | Poll::Ready(Frame::Reset) => return turn > 0,
-            Poll::Ready(frame) => to.deliver(frame),
-        };
+            // A short message is often the last, and its FIN can share its packet.
+            Poll::Ready(frame) if matches!(&frame, Frame::Data { bytes, .. } if bytes.len() < SHORT) => {
+                let next = match from.poll_frame(cx, SHORT) {
+                    Poll::Pending | Poll::Ready(Frame::Reset) => None,
+                    Poll::Ready(next) => Some(next),
+                };
+                to.deliver_before(frame, next.as_ref());
+                next.into_iter().for_each(|next| _ = to.deliver(next));
+            }
+            Poll::Ready(frame) => {
+                let is_turns_worth =
+                    matches!(&frame, Frame::Data { bytes, .. } if bytes.len() > buffer::SIZE);
+                to.deliver(frame);
+                if is_turns_worth {
+                    break;
+                }
+            }
+        }
     }
+    to.poll_flush(cx);
     cx.waker().wake_by_ref();
     true
 }

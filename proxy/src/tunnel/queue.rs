@@ -45,7 +45,7 @@ impl Queue {
     /// A stream and its tunnel share a thread, so nothing leaves the queue between the look and the waiting.
     pub fn poll_room(&self, cx: &mut Context<'_>) -> usize {
         let room = match (self.account.pressure(), self.bytes.load(Relaxed)) {
-            (Pressure::None, queued) if queued < buffer::SIZE => buffer::SIZE,
+            (Pressure::None, queued) if queued < buffer::SIZE => buffer::BULK_SIZE,
             (_, 0) => THROTTLED_FRAME,
             _ => 0,
         };

@@ -133,6 +133,12 @@ impl Receiver {
         self.held()
     }
 
+    /// Before any frame has been taken: whether one has come.
+    pub async fn has_spoken(&mut self) -> bool {
+        poll_fn(|cx| Poll::Ready(self.set_aside(cx))).await;
+        !self.early.is_empty()
+    }
+
     /// Memory taken by what has arrived and has not been given out as frames.
     pub fn held(&self) -> usize {
         self.early.capacity() + if let Source::Quic(reader) = &self.source { reader.held() } else { 0 }

@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::Tuner;
-use crate::buffer::{self, Buffer};
+use crate::buffer::{self, Appetite, Buffer};
 use crate::quota::Descriptor;
 use crate::tunnel::pulse::{Pulse, Vitals};
 
@@ -35,6 +35,7 @@ struct State {
     ciphertext: Option<(Buffer, Range<usize>)>,
     /// After a buffer's worth, streams have their turn, and are counted against their limits, before any more.
     read_this_turn: usize,
+    appetite: Appetite,
     _descriptor: Descriptor,
     gathered: Vec<u8>,
     unsent: usize,
@@ -54,6 +55,7 @@ impl Link {
             tls,
             ciphertext: None,
             read_this_turn: 0,
+            appetite: Appetite::default(),
             _descriptor: Descriptor::count(),
             gathered: Vec::new(),
             unsent: 0,
@@ -134,7 +136,7 @@ impl State {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let mut buffer = Buffer::take();
+        let mut buffer = self.appetite.buffer();
         let mut unread = ReadBuf::new(&mut buffer);
         ready!(Pin::new(&mut self.socket).poll_read(cx, &mut unread))?;
         let length = unread.filled().len();
@@ -145,6 +147,7 @@ impl State {
             )));
         }
         self.ciphertext = Some((buffer, 0..length));
+        self.appetite.note(length);
         self.read_this_turn += length;
         self.pulse.hear();
         Poll::Ready(Ok(()))

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
 pub use self::link::Link;
-pub use self::socket::{Tuner, dial, listen};
+pub use self::socket::{DeferAccept, Tuner, dial, listen};
 use super::STREAM_WINDOW;
 use super::pulse::Pulse;
 use super::queue::Queued;
@@ -35,7 +35,7 @@ macro_rules! configured {
             // Credit is the backpressure, so HTTP/2's own windows must never be what runs out.
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(i32::MAX as u32)
-            .max_frame_size(2 * crate::buffer::SIZE as u32)
+            .max_frame_size(crate::buffer::BULK_SIZE as u32)
             .max_header_list_size(16 << 10)
             // Refused calls end in resets, with early data still in flight. They must not cost the tunnel.
             .max_local_error_reset_streams(None)

@@ -1,22 +1,24 @@
 //! A proxy's view of the mesh. Cloning is cheap and shares structure, so workers read immutable snapshots
 //! while the next one is built from a delta, at a cost that follows the delta and not the mesh.
 
+mod change;
+
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
 use rpds::HashTrieMapSync as Map;
 
-use crate::clusterset::{self, Member};
+use crate::clusterset::Member;
 use crate::http::rate::Scope;
-use crate::indexed::{Indexed, list, listed, unlist};
-use crate::route::{Routes, Site, Target};
+use crate::indexed::{Indexed, listed};
+use crate::route::{Routes, Target};
 use crate::stand_in;
 use crate::tenants::{Page, Standing, Table, Tenant};
 use crate::trial::Trial;
 use crate::{
-    Backend, ClusterName, Delta, Import, Namespace, NamespaceInfo, Node, NodeInfo, NodeName, Place, PodUid,
-    Route, Service, ServiceName, Settings, Slice, SliceKey, Workload,
+    Backend, ClusterName, Import, Namespace, NamespaceInfo, Node, NodeInfo, NodeName, Place, PodUid, Route,
+    Service, ServiceName, Settings, Slice, Workload,
 };
 
 #[derive(Debug, Clone)]
@@ -123,38 +125,12 @@ impl Mesh {
         self.tenants.standing_of(tenant)
     }
 
-    /// A controller that lags must not undo a freeze that this node has confirmed to another. So a page that it
-    /// lacks is emptied, and keeps its revision.
-    pub fn keep_newer_tenants(&self, delta: &mut Delta) {
-        let (is_snapshot, pages) = (delta.replaces.contains(&self.cluster), &mut delta.tenants);
-        for page in &mut pages.put {
-            if let Some(held) = self.tenant_page(page.index).filter(|held| held.revision > page.revision) {
-                *page = held.clone();
-            }
-        }
-        for &Page { index, revision, .. } in self.tenant_pages().map(Arc::as_ref) {
-            if (is_snapshot || pages.remove.contains(&index))
-                && pages.put.iter().all(|page| page.index != index)
-            {
-                pages.put.push(Arc::new(Page { index, revision, ..Page::default() }));
-            }
-        }
-        pages.remove.clear();
-    }
-
     pub(crate) fn is_on_roll(&self) -> bool {
         self.nodes.by_key.get(&self.node).is_some_and(|node| node.on_roll)
     }
 
     pub(crate) fn trial(&self, namespace: &Namespace) -> Option<&Trial> {
         self.trials.iter().map(Arc::as_ref).find(|trial| trial.namespace == *namespace)
-    }
-
-    pub fn set_trials(&mut self, trials: Arc<[Arc<Trial>]>) {
-        let earlier = std::mem::replace(&mut self.trials, trials.clone());
-        for (name, ..) in earlier.iter().chain(&*trials).flat_map(|trial| &trial.traffic) {
-            self.rebuild(name.clone());
-        }
     }
 
     pub(crate) fn namespace(&self, name: &Namespace) -> Option<&Arc<NamespaceInfo>> {
@@ -275,66 +251,6 @@ impl Mesh {
         (!claims.iter().any(rival)).then_some(best)
     }
 
-    /// Swaps what has not changed for the copy that is held, so that a snapshot leaves no second model in memory.
-    pub fn reuse_in(&self, delta: &mut Delta) {
-        if delta.replaces.is_empty() {
-            return;
-        }
-        self.workloads.reuse_in(&mut delta.workloads);
-        self.services.reuse_in(&mut delta.services);
-        for slice in &mut delta.slices.put {
-            if let Some(held) = listed(&self.slices, &slice.key.service).iter().find(|held| *held == slice) {
-                *slice = held.clone();
-            }
-        }
-    }
-
-    pub fn apply(&mut self, delta: &Delta) {
-        let (peers, place) = (self.settings.peers.clone(), self.place());
-        let mut stale: BTreeSet<_> = delta.services.keys().chain(delta.imports.keys()).cloned().collect();
-        let is_snapshot = delta.replaces.contains(&self.cluster);
-        if is_snapshot {
-            stale.extend(self.routes.keys().cloned());
-            (self.is_partial, self.tenants) = (false, Table::default());
-        }
-        if let Some(settings) = &delta.settings {
-            self.settings = settings.clone();
-        }
-        self.namespaces.apply(&delta.namespaces, is_snapshot);
-        self.nodes.apply(&delta.nodes, is_snapshot);
-        self.workloads.apply(&delta.workloads, is_snapshot);
-        self.services.apply(&delta.services, is_snapshot);
-        self.imports.apply(&delta.imports, is_snapshot);
-        self.tenants.apply(&delta.tenants);
-
-        let outlook_changed = peers != self.settings.peers || place != self.place();
-        if is_snapshot || delta.nodes.keys().next().is_some() {
-            let own = self.nodes.by_key.get(&self.node);
-            self.lacks_ipv4 = own.is_some_and(|node| !node.addresses.iter().any(IpAddr::is_ipv4));
-            let here = self.place();
-            let alike =
-                self.nodes.by_key.values().filter(|node| (&node.region, &node.zone) == (&here.0, &here.1));
-            self.zone_share = alike.count().max(1) as f32 / self.nodes.by_key.size().max(1) as f32;
-        }
-        if outlook_changed {
-            stale.extend(self.routes.keys().cloned());
-        }
-        let mut gone: BTreeSet<SliceKey> = delta.slices.keys().cloned().collect();
-        if outlook_changed || !delta.replaces.is_empty() {
-            let held = self.slices.values().flatten().map(|slice| &slice.key);
-            gone.extend(
-                held.filter(|key| delta.replaces.contains(&key.cluster) || !self.trusts(&key.cluster))
-                    .cloned(),
-            );
-        }
-        for service in gone.iter().map(|key| &key.service).collect::<BTreeSet<_>>() {
-            unlist(&mut self.slices, service, |held| gone.contains(&held.key));
-            stale.insert(service.clone());
-        }
-        delta.slices.put.iter().for_each(|slice| list(&mut self.slices, &slice.key.service, slice));
-        stale.into_iter().for_each(|name| self.rebuild(name));
-    }
-
     /// This node's region and zone.
     fn place(&self) -> (Option<Place>, Option<String>) {
         self.nodes
@@ -402,59 +318,12 @@ impl Mesh {
     pub fn knows_service(&self, name: &ServiceName) -> bool {
         self.service(name).is_some() || self.import(name).is_some()
     }
-
-    fn build_routes(&self, name: &ServiceName) -> Routes {
-        let (service, import, (_, zone)) = (self.service(name), self.imports.by_key.get(name), self.place());
-        let site = Site {
-            cluster: &self.cluster,
-            node: &self.node,
-            region: self.region(),
-            zone: zone.as_ref(),
-            peers: &self.settings.peers,
-        };
-        let tried = |imported| {
-            let mut changes = self.trial(&name.namespace)?.traffic.iter();
-            changes.find(|change| change.0 == *name && change.1 == imported).map(|change| change.2.clone())
-        };
-        let (tried_service, tried_import) = (
-            service
-                .zip(tried(false))
-                .map(|(service, traffic)| Service { traffic, ..Service::clone(service) }),
-            import.zip(tried(true)).map(|(import, traffic)| Import { traffic, ..Import::clone(import) }),
-        );
-        Routes::build(
-            tried_service.as_ref().or(service.map(Arc::as_ref)),
-            tried_import.as_ref().or(import.map(Arc::as_ref)),
-            listed(&self.slices, name),
-            &site,
-        )
-    }
-
-    fn rebuild(&mut self, name: ServiceName) {
-        let (import, slices) = (self.imports.by_key.get(&name), listed(&self.slices, &name));
-        if !self.knows_service(&name) && slices.is_empty() {
-            self.routes.remove_mut(&name);
-        } else {
-            let in_use = self.routes.get(&name).and_then(OnceLock::get);
-            let routes = in_use.map(|_| Box::new(self.build_routes(&name)).into()).unwrap_or_default();
-            self.routes.insert_mut(name.clone(), routes);
-        }
-        for alias in listed(&self.members, &name).iter().filter_map(|member| member.alias) {
-            self.aliases.remove_mut(&alias);
-        }
-        self.members.remove_mut(&name);
-        for member in import.into_iter().flat_map(|import| clusterset::members(import, slices, &self.cluster))
-        {
-            let member = Arc::new(member.with_alias(&self.cluster, |ip| self.aliases.contains_key(ip)));
-            member.alias.into_iter().for_each(|alias| self.aliases.insert_mut(alias, member.clone()));
-            list(&mut self.members, &name, &member);
-        }
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Delta;
     use crate::Readiness::Ready;
     use crate::fixtures::*;
 
