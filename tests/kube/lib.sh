@@ -136,16 +136,22 @@ in_netns() {
 
 # Records all that passes between nodes. Every server's answer, and every call of the load, has a marker in it.
 start_tap() {
-    "$here/rig/in.sh" "$rig" a tcpdump -i any -U --immediate-mode -Z root -w "$work/tap" 'not port 6443 and not port 10250' \
+    # Each packet takes 256 KiB of the buffer, so the default one loses any burst.
+    "$here/rig/in.sh" "$rig" a tcpdump -i any -B 262144 -U --immediate-mode -Z root -w "$work/tap" 'not port 6443 and not port 10250' \
         2>"$work/tap.log" &
     tap=$!
     eventually grep -q listening "$work/tap.log"
 }
 
+tap_has_caught_up() {
+    cat "$work/tap.log"
+    on a1 bash -c 'echo END-OF-TAP >/dev/udp/10.10.1.1/9'
+    grep -q END-OF-TAP "$work/tap"
+}
+
 # Succeeds if a marker was seen in clear.
 stop_tap() {
-    on a1 bash -c 'echo END-OF-TAP >/dev/udp/10.10.1.1/9'
-    eventually grep -q END-OF-TAP "$work/tap" || exit
+    eventually tap_has_caught_up || exit
     kill "$tap"
     wait "$tap" || true
     grep -q MARKER "$work/tap"

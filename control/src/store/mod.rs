@@ -39,7 +39,7 @@ pub struct Store {
     pub tenants: Tenants,
     pub testimonies: Testimonies,
     quarantine: Quarantine,
-    /// Those whose access policies have just left quarantine.
+    /// The policies that have just left quarantine.
     released: BTreeSet<(Namespace, Class)>,
     changed_pages: BTreeSet<u8>,
     nodes_changed: bool,
