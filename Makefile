@@ -4,9 +4,9 @@ PROFILE := release
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BINARY := $(TARGET)/$(PROFILE:dev=debug)/causeway
 IMAGE := $(TARGET)/causeway-image.tar
-export PATH := $(PATH):$(HOME)/.cache/causeway/bin
+export PATH := $(PATH):$(HOME)/.cache/causeway/bin:$(HOME)/.cache/causeway/kubernetes/bin
 
-.PHONY: build image demo test lint bench soak
+.PHONY: build image demo test test-kernel lint bench soak
 
 # Static, because the same binary is the CNI plugin, which runs on the node itself.
 build:
@@ -27,6 +27,10 @@ test:
 	cargo test --locked --workspace -- --test-threads $$(($$(nproc) + 1))
 	tests/kube/run.sh
 
+test-kernel: build
+	scripts/setup.sh demo test kernel
+	scripts/test-kernel.sh "$(KERNEL)" $(BINARY) $(TESTS)
+
 lint:
 	scripts/setup.sh build lint
 	cargo fmt --all --check
@@ -42,7 +46,7 @@ BENCH := CHART=$(abspath $(TARGET))/failover.svg CAUSEWAY=$(abspath $(BINARY)) Z
 BENCHES := peers failover upgrade sharing scale
 
 bench: build
-	scripts/setup.sh demo bench
+	scripts/setup.sh demo bench $(if $(filter kubernetes,$(BENCH_SOURCE)),kube)
 	$(BENCH) $(addprefix --bench ,$(BENCHES))
 
 soak: build

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|image|demo|test|kube|bench|lint ...
+# usage: setup.sh build|image|demo|test|kernel|kube|bench|lint ...
 # Installs whatever is missing for each purpose, on Debian or Ubuntu.
 set -euo pipefail -o noglob
 tools=$HOME/.cache/causeway
@@ -13,6 +13,7 @@ declare -A needs=(
             /usr/lib/python3/dist-packages/websockets:python3-websockets h2load:nghttp2-client
             nginx:nginx-light iperf3:iperf3 redis-server:redis-server openssl:openssl conntrack:conntrack
             tmux:tmux promtool:prometheus dig:bind9-dnsutils /usr/lib/postgresql/*/bin/initdb:postgresql"
+    [kernel]="qemu-system-x86_64:qemu-system-x86 modprobe:kmod udevadm:udev file:file jq:jq /usr/lib/python3*/ensurepip:python3-venv"
     [image]="nft:nftables readelf:binutils"
     [kube]="containerd:containerd runc:runc /usr/lib/cni/bridge:containernetworking-plugins etcd:etcd-server
             iptables:iptables conntrack:conntrack busybox:busybox-static tcpdump:tcpdump jq:jq git:git prometheus:prometheus
@@ -62,6 +63,11 @@ if [[ " $* " == *" kube "* ]]; then
     # Debian 12's azure-cli crashes in `az network`. Those commands need none of the other services' SDKs.
     pypi azure-core azure-cli-core==2.91.0 msrest==0.7.1
     pypi azure-cli --no-deps azure-cli==2.91.0
+fi
+
+if [[ " $* " == *" kernel "* && ! -x $tools/virtme-ng/bin/vng ]]; then
+    /usr/bin/python3 -m venv "$tools/virtme-ng"
+    "$tools/virtme-ng/bin/pip" install --quiet virtme-ng==1.42
 fi
 
 if [[ " $* " == *" bench "* && ! -d $tools/envoy ]]; then

@@ -11,6 +11,7 @@ use causeway_ca::tls::{self, Expect};
 use causeway_ca::{PendingKey, Roots};
 use causeway_lab::path;
 use causeway_model::Identity;
+use causeway_wire::channel::Encoded;
 use causeway_wire::control::{FromProxy, Hello, NODE_ALPN, Report, SignRequest};
 use causeway_wire::dial::{Address, PATIENCE, Redial};
 use serde::Serialize;
@@ -18,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::world::{CLUSTERS, Pod, node_name};
+use crate::world::Pod;
 
 /// With a number, the UID of a pod whose news is timed.
 pub const CHANGE: &str = "change-";
@@ -46,9 +47,7 @@ impl Fleet {
     }
 
     /// Call it on a runtime.
-    pub fn add(self: &Arc<Self>, node: usize, pods: Vec<Pod>) -> anyhow::Result<()> {
-        let hello = Hello { node: node_name(node).parse()?, token: format!("{:032x}", fastrand::u128(..)) };
-        std::fs::write(path(CLUSTERS[0]).join("tokens").join(hello.node.as_str()), &hello.token)?;
+    pub fn add(self: &Arc<Self>, hello: Hello, pods: Vec<Pod>) -> anyhow::Result<()> {
         let (csr, mut report, mut requests) = (PendingKey::generate()?.csr()?, Report::default(), Vec::new());
         for Pod { namespace, app, uid, .. } in pods {
             let request = SignRequest {
@@ -125,7 +124,10 @@ impl Fleet {
                 self.certificates.fetch_add(usize::from(text.contains("BEGIN CERTIFICATE")), SeqCst);
                 continue;
             }
-            let changes = text.split(&marker).skip(1).filter_map(|rest| rest.split_once('"')?.0.parse().ok());
+            // The pod itself may come in an earlier message.
+            let (_, slices) = text.split_once(r#""slices":"#).unwrap_or_default();
+            let changes =
+                slices.split(&marker).skip(1).filter_map(|rest| rest.split_once('"')?.0.parse().ok());
             for change in BTreeSet::from_iter(changes) {
                 let mut heard = self.heard.lock().expect("nothing panics with the lock held");
                 let count = heard.get(&change).map_or(0, |(count, _)| *count);
@@ -136,6 +138,5 @@ impl Fleet {
 }
 
 fn framed(message: &impl Serialize) -> anyhow::Result<Vec<u8>> {
-    let json = serde_json::to_vec(message)?;
-    Ok([&(json.len() as u32).to_be_bytes()[..], &json].concat())
+    Ok(Encoded::new(message)?.as_ref().to_vec())
 }

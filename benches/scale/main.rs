@@ -1,28 +1,34 @@
 //! `make bench`: real controllers and two real proxies, among simulated ones, in a mesh that grows tenfold.
 //!
 //! `CAUSEWAY` names the binary to measure, and `BENCH_NODES` is the larger size, a multiple of 100.
+//! With `BENCH_SOURCE=kubernetes` the first cluster has a real API server, and no real pods.
 
+mod churn;
 mod far_ends;
 mod fleet;
+mod kubernetes;
 mod node;
 mod world;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use causeway_lab::bench::{self, percentile};
-use causeway_lab::{Cluster, Daemon, Lab, Plan, path, usage};
+use causeway_lab::{Daemon, Lab, Plan, path, usage};
+use causeway_wire::control::Hello;
 
-use crate::fleet::{CHANGE, Fleet};
-use crate::world::{CLUSTERS, NAMESPACES, NODES, POD_RANGE, SERVICES, WIDE, World};
+use crate::churn::STEADY;
+use crate::fleet::Fleet;
+use crate::kubernetes::ApiServer;
+use crate::world::{CLUSTERS, NAMESPACES, NODES, POD_RANGE, REPLICAS, SERVICES, WIDE, World};
 
-const CHANGES: usize = 200;
-const BETWEEN_CHANGES: Duration = Duration::from_millis(50);
+/// A cost that is at most so many times the usual one has not grown. One in step with the mesh would be tenfold.
+const FLAT: f64 = 1.5;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -30,6 +36,7 @@ struct Table {
     /// Each has a cell for each size.
     rows: Vec<(&'static str, Vec<String>)>,
     missed: BTreeSet<&'static str>,
+    usual_costs: HashMap<&'static str, Duration>,
 }
 
 struct Mesh {
@@ -53,22 +60,36 @@ fn main() -> anyhow::Result<()> {
         let mut mesh =
             Mesh { world: World::new(&lab), fleet: Arc::default(), blocks: 0, pods: 0, changes: 0 };
         let home = &mut lab.clusters[0];
-        node::hold_connections(home)?;
+        match std::env::var("BENCH_SOURCE").as_deref().unwrap_or("folder") {
+            "folder" => node::hold_connections(home)?,
+            "kubernetes" => {
+                home.nodes[0].proxy.kill();
+                mesh.world.api_server = Some(ApiServer::start(&mut home.controller)?);
+                mesh.world.admit(&home.nodes[1].name)?;
+                home.nodes[1].proxy.start()?;
+            }
+            other => bail!("BENCH_SOURCE is {other:?}; use folder or kubernetes"),
+        }
         far_ends::start((0..node::CALLERS * node::SERVICES_EACH).chain([WIDE]))?;
         for nodes in BTreeSet::from([NODES, bench::setting("BENCH_NODES", 10 * NODES)?]) {
-            mesh.grow_to(nodes / NODES)?;
-            let (services, endpoints) = (mesh.blocks * NAMESPACES * SERVICES, 2 * mesh.pods - nodes);
-            table.put("Nodes, Services, endpoints", format!("{nodes}, {services}, {endpoints}"));
-            mesh.follow_changes(home, &mut table)?;
+            let services = nodes / NODES * NAMESPACES * SERVICES;
+            table.put(
+                "Nodes, Services, endpoints",
+                format!("{nodes}, {services}, {}", 2 * REPLICAS * services + nodes),
+            );
+            let new = mesh.blocks..nodes / NODES;
+            new.clone().try_for_each(|block| mesh.world.add(block))?;
+            mesh.blocks = new.end;
+            mesh.connect(new.clone().filter(|block| *block == 0))?;
+            mesh.cost_of_size(home, &mut table)?;
+            mesh.connect(new.filter(|block| *block != 0))?;
+            mesh.cost_of_sending(home, &mut table)?;
             load(&mut home.nodes[1].proxy, &mut table)?;
             mesh.renew(&mut table)?;
             mesh.reconnect(&mut home.controller, &mut table)?;
-            home.nodes[0].proxy.start()?;
-            home.nodes[0].proxy.await_log("in step with the controller", 1)?;
-            let pods = node::start_pods(home, &mut table)?;
-            node::count_tunnels(home, &pods, &mut table)?;
-            pods.iter().try_for_each(|pod| home.remove_pod(pod))?;
-            home.nodes[0].proxy.start()?;
+            if mesh.world.api_server.is_none() {
+                node::fill(home, &mut table)?;
+            }
         }
         println!("| | Usual | Large |\n|---|---|---|");
         table.rows.iter().for_each(|(name, cells)| println!("| {name} | {} |", cells.join(" | ")));
@@ -80,6 +101,12 @@ fn main() -> anyhow::Result<()> {
 impl Table {
     fn expect(&mut self, goal: &'static str, is_met: bool) {
         self.missed.extend((!is_met).then_some(goal));
+    }
+
+    fn put_flat(&mut self, name: &'static str, cost: Duration) {
+        let usual = *self.usual_costs.entry(name).or_insert(cost);
+        self.expect(name, cost <= usual.mul_f64(FLAT));
+        self.put(name, format!("{cost:.2?}"));
     }
 
     fn put(&mut self, name: &'static str, cell: impl Display) {
@@ -135,10 +162,9 @@ fn load(proxy: &mut Daemon, table: &mut Table) -> anyhow::Result<()> {
 }
 
 impl Mesh {
-    fn grow_to(&mut self, blocks: usize) -> anyhow::Result<()> {
-        let new = std::mem::replace(&mut self.blocks, blocks)..blocks;
-        new.clone().try_for_each(|block| self.world.add(block))?;
-        for block in new {
+    /// Starts the simulated proxies of these blocks.
+    fn connect(&mut self, blocks: impl Iterator<Item = usize>) -> anyhow::Result<()> {
+        for block in blocks {
             let (nodes, services) = (block * NODES..(block + 1) * NODES, NAMESPACES * SERVICES);
             // The first pod of each namespace comes and goes, so it asks for no certificate.
             let lasting =
@@ -149,7 +175,9 @@ impl Mesh {
                 .collect();
             self.pods += pods.len() + NAMESPACES;
             for node in nodes {
-                self.fleet.add(node, pods.iter().filter(|pod| pod.node == node).cloned().collect())?;
+                let name = world::node_name(node);
+                let hello = Hello { node: name.parse()?, token: self.world.admit(&name)? };
+                self.fleet.add(hello, pods.iter().filter(|pod| pod.node == node).cloned().collect())?;
             }
         }
         self.settle()
@@ -159,44 +187,7 @@ impl Mesh {
     fn settle(&mut self) -> anyhow::Result<()> {
         wait("every proxy", || self.fleet.in_step() == self.fleet.size.load(SeqCst))?;
         sleep(Duration::from_secs(5));
-        self.change_while(|count| count < 1).map(drop)
-    }
-
-    /// Replaces pods at a steady rate. Returns how long the news of each took to reach the last proxy.
-    fn change_while(&mut self, goes_on: impl Fn(usize) -> bool) -> anyhow::Result<Vec<Duration>> {
-        let (mut made, started) = (Vec::new(), Instant::now());
-        while goes_on(made.len()) {
-            ensure!(started.elapsed() < PATIENCE, "it has gone on too long");
-            self.changes += 1;
-            made.push((self.changes, Instant::now()));
-            self.world.replace_pod(
-                self.changes % (self.blocks * NAMESPACES),
-                format!("{CHANGE}{}", self.changes),
-            )?;
-            sleep((started + BETWEEN_CHANGES * made.len() as u32).saturating_duration_since(Instant::now()));
-        }
-        let delay = |(change, at): &(usize, Instant)| {
-            let (count, last) = *self.fleet.heard.lock().ok()?.get(change)?;
-            (count == self.fleet.size.load(SeqCst)).then(|| last - *at)
-        };
-        wait("every proxy to hear of every change", || made.iter().all(|each| delay(each).is_some()))?;
-        Ok(made.iter().filter_map(delay).collect())
-    }
-
-    fn follow_changes(&mut self, home: &Cluster, table: &mut Table) -> anyhow::Result<()> {
-        let used =
-            || anyhow::Ok([usage::cpu(id(&home.controller)?)?, usage::cpu(id(&home.nodes[1].proxy)?)?]);
-        let (before, delays) = (used()?, self.change_while(|count| count < CHANGES)?);
-        table.expect("a change everywhere in under 1 s", percentile(&delays, 99) < Duration::from_secs(1));
-        let [controller, proxy] =
-            [0, 1].map(|which| used().map(|now| (now[which] - before[which]) / CHANGES as u32));
-        table.put(
-            "An endpoint's change reaches the last proxy, p50 and p99",
-            format!("{:.0?}, {:.0?}", percentile(&delays, 50), percentile(&delays, 99)),
-        );
-        table
-            .put("Its CPU in the controller, and in a proxy", format!("{:.1?}, {:.0?}", controller?, proxy?));
-        Ok(())
+        self.change_while(STEADY, |count| count < 1).map(drop)
     }
 
     fn renew(&mut self, table: &mut Table) -> anyhow::Result<()> {
@@ -205,8 +196,9 @@ impl Mesh {
         let ended = fleet.ended.load(SeqCst);
         fleet.certificates.store(0, SeqCst);
         fleet.renew.send_replace(());
-        let delays = self.change_while(|_| fleet.certificates.load(SeqCst) < wanted)?;
+        let delays = self.change_while(STEADY, |_| fleet.certificates.load(SeqCst) < wanted)?;
         ensure!(fleet.ended.load(SeqCst) == ended, "sessions ended during the renewals");
+        table.expect("a change everywhere in under 1 s", percentile(&delays, 99) < Duration::from_secs(1));
         let cell = format!("{wanted} in {:.1?}, {:.0?}", started.elapsed(), percentile(&delays, 99));
         table.put("All renew at once: certificates, and a change's p99 meanwhile", cell);
         Ok(())

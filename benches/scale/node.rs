@@ -47,8 +47,17 @@ pub fn hold_connections(home: &mut Cluster) -> anyhow::Result<()> {
     pods.iter().try_for_each(|pod| home.remove_pod(pod))
 }
 
-/// Fills the first node with pods.
-pub fn start_pods(home: &mut Cluster, table: &mut Table) -> anyhow::Result<Vec<Pod>> {
+/// Fills the first node with pods, has them call, and empties it again.
+pub fn fill(home: &mut Cluster, table: &mut Table) -> anyhow::Result<()> {
+    home.nodes[0].proxy.start()?;
+    home.nodes[0].proxy.await_log("in step with the controller", 1)?;
+    let pods = start_pods(home, table)?;
+    count_tunnels(home, &pods, table)?;
+    pods.iter().try_for_each(|pod| home.remove_pod(pod))?;
+    home.nodes[0].proxy.start()
+}
+
+fn start_pods(home: &mut Cluster, table: &mut Table) -> anyhow::Result<Vec<Pod>> {
     home.sandbox_time = Duration::from_millis(100);
     let add = |number| {
         let ip = Some([10, 244, 1, 2 + number as u8].into());
@@ -64,13 +73,15 @@ pub fn start_pods(home: &mut Cluster, table: &mut Table) -> anyhow::Result<Vec<P
     Ok(pods)
 }
 
-pub fn count_tunnels(home: &Cluster, pods: &[Pod], table: &mut Table) -> anyhow::Result<()> {
-    let call = |service| {
-        let stream = TcpStream::connect((service_ip(service), PORT))?;
-        stream.shutdown(Shutdown::Write)?;
-        ensure!(io::read_to_string(stream)? == ANSWER, "a wrong answer");
-        Ok(())
-    };
+/// Run it in a pod.
+pub fn call(service: usize) -> anyhow::Result<()> {
+    let stream = TcpStream::connect((service_ip(service), PORT))?;
+    stream.shutdown(Shutdown::Write)?;
+    ensure!(io::read_to_string(stream)? == ANSWER, "a wrong answer");
+    Ok(())
+}
+
+fn count_tunnels(home: &Cluster, pods: &[Pod], table: &mut Table) -> anyhow::Result<()> {
     // Every pod calls, so that all of them are seen to work.
     for (number, pod) in pods.iter().enumerate() {
         let first = number % CALLERS * SERVICES_EACH;

@@ -8,8 +8,10 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use causeway_lab::Lab;
+use causeway_lab::{Lab, path};
 use causeway_model::spread;
+
+use crate::kubernetes::ApiServer;
 
 pub const CLUSTERS: [&str; 10] = ["c0", "c1", "c2", "c3", "c4", "c5", "c6", "c7", "c8", "c9"];
 pub const NODE_RANGE: &str = "10.64.0.0/12";
@@ -20,7 +22,7 @@ pub const NODES: usize = 100;
 pub const NAMESPACES: usize = 50;
 /// In a namespace.
 pub const SERVICES: usize = 20;
-const REPLICAS: usize = 5;
+pub const REPLICAS: usize = 5;
 /// The number of the Service that is on every node.
 pub const WIDE: usize = 50_000;
 
@@ -33,7 +35,11 @@ pub struct Pod {
     ip: Ipv4Addr,
 }
 
-pub struct World(Vec<PathBuf>);
+pub struct World {
+    folders: Vec<PathBuf>,
+    /// In place of the first folder.
+    pub api_server: Option<ApiServer>,
+}
 
 pub fn node_name(node: usize) -> String {
     format!("aks-pool1-31415926-vmss{node:06}")
@@ -77,16 +83,26 @@ pub fn wide_pods(nodes: Range<usize>) -> Vec<Pod> {
     nodes.map(|node| pod(0, WIDE, node, node)).collect()
 }
 
-fn partner(namespace: usize) -> usize {
+pub fn partner(namespace: usize) -> usize {
     1 + namespace % (CLUSTERS.len() - 1)
 }
 
 impl World {
     pub fn new(lab: &Lab) -> Self {
-        Self(lab.clusters.iter().map(|cluster| cluster.manifests()).collect())
+        Self { folders: lab.clusters.iter().map(|cluster| cluster.manifests()).collect(), api_server: None }
     }
 
-    pub fn add(&self, block: usize) -> anyhow::Result<()> {
+    /// Makes the token that a proxy of the first cluster proves its node with.
+    pub fn admit(&mut self, node: &str) -> anyhow::Result<String> {
+        let token = match &mut self.api_server {
+            Some(server) => server.token(node)?,
+            None => format!("{:032x}", fastrand::u128(..)),
+        };
+        fs::write(path(CLUSTERS[0]).join("tokens").join(node), &token)?;
+        Ok(token)
+    }
+
+    pub fn add(&mut self, block: usize) -> anyhow::Result<()> {
         let nodes = block * NODES..(block + 1) * NODES;
         for cluster in 0..if block == 0 { CLUSTERS.len() } else { 1 } {
             self.write(
@@ -95,45 +111,51 @@ impl World {
                 nodes.clone().map(|number| node(cluster, number)).collect(),
             )?;
         }
-        for namespace in block * NAMESPACES..(block + 1) * NAMESPACES {
-            [0, partner(namespace)]
-                .into_iter()
-                .try_for_each(|cluster| self.write_namespace(cluster, namespace, None))?;
+        for number in block * NAMESPACES..(block + 1) * NAMESPACES {
+            let (name, first) = (format!("team-{number}"), number * SERVICES);
+            for cluster in [0, partner(number)] {
+                let others =
+                    (first + 1..first + SERVICES).flat_map(|each| small_service(cluster, each, None));
+                self.write(cluster, &name, others.chain([namespace(&name)]).collect())?;
+                self.write(cluster, &format!("service-{first}"), small_service(cluster, first, None))?;
+            }
         }
-        let pods = wide_pods(nodes);
+        self.replace_wide_pod(block, None)
+    }
+
+    /// Replaces the namespace's first pod, as often as it is called.
+    pub fn replace_pod(&mut self, cluster: usize, namespace: usize, uid: String) -> anyhow::Result<()> {
+        let first = namespace * SERVICES;
+        self.write(cluster, &format!("service-{first}"), small_service(cluster, first, Some(uid)))
+    }
+
+    /// The same for the block's first pod of the Service that is on every node. `None` brings the original back.
+    pub fn replace_wide_pod(&mut self, block: usize, uid: Option<String>) -> anyhow::Result<()> {
+        let pods = with_first_uid(wide_pods(block * NODES..(block + 1) * NODES), uid);
         let wide =
             [vec![namespace(&pods[0].namespace), service(WIDE, &pods[0], "")], endpoints(block, &pods)];
         self.write(0, &format!("wide-{block}"), wide.concat())
     }
 
-    /// Replaces the namespace's first pod, as often as it is called.
-    pub fn replace_pod(&self, namespace: usize, uid: String) -> anyhow::Result<()> {
-        self.write_namespace(0, namespace, Some(uid))
-    }
-
-    fn write_namespace(
-        &self,
-        cluster: usize,
-        number: usize,
-        mut first_uid: Option<String>,
-    ) -> anyhow::Result<()> {
-        let (name, audience) =
-            (format!("team-{number}"), CLUSTERS[if cluster == 0 { partner(number) } else { 0 }]);
-        let mut objects = vec![namespace(&name)];
-        for number in number * SERVICES..(number + 1) * SERVICES {
-            let mut pods = pods(cluster, number);
-            pods[0].uid = first_uid.take().unwrap_or(pods[0].uid.clone());
-            objects.push(service(number, &pods[0], audience));
-            objects.extend(endpoints(0, &pods));
+    fn write(&mut self, cluster: usize, name: &str, objects: Vec<String>) -> anyhow::Result<()> {
+        if let Some(server) = self.api_server.as_mut().filter(|_| cluster == 0) {
+            return server.write(name, objects);
         }
-        self.write(cluster, &name, objects)
-    }
-
-    fn write(&self, cluster: usize, name: &str, objects: Vec<String>) -> anyhow::Result<()> {
-        let draft = self.0[cluster].join(".world");
+        let draft = self.folders[cluster].join(".world");
         fs::write(&draft, format!("[{}]", objects.join(",")))?;
-        Ok(fs::rename(draft, self.0[cluster].join(format!("{name}.json")))?)
+        Ok(fs::rename(draft, self.folders[cluster].join(format!("{name}.json")))?)
     }
+}
+
+fn with_first_uid(mut pods: Vec<Pod>, uid: Option<String>) -> Vec<Pod> {
+    pods[0].uid = uid.unwrap_or(pods[0].uid.clone());
+    pods
+}
+
+fn small_service(cluster: usize, number: usize, first_uid: Option<String>) -> Vec<String> {
+    let pods = with_first_uid(pods(cluster, number), first_uid);
+    let audience = CLUSTERS[if cluster == 0 { partner(number / SERVICES) } else { 0 }];
+    [vec![service(number, &pods[0], audience)], endpoints(0, &pods)].concat()
 }
 
 fn object(version: &str, kind: &str, metadata: String, rest: String) -> String {
@@ -160,7 +182,7 @@ fn service(number: usize, Pod { namespace, app, .. }: &Pod, audience: &str) -> S
         r#""name":"{app}","namespace":"{namespace}","labels":{{"causeway.mesh/global":"true"}},"annotations":{{"causeway.mesh/export-to":"{audience}"}}"#
     );
     let spec = format!(
-        r#""spec":{{"clusterIPs":["{}"],"selector":{{"app":"{app}"}},"ports":[{{"name":"main","port":{PORT}}}]}}"#,
+        r#""spec":{{"clusterIP":"{0}","clusterIPs":["{0}"],"selector":{{"app":"{app}"}},"ports":[{{"name":"main","port":{PORT}}}]}}"#,
         service_ip(number)
     );
     object("v1", "Service", metadata, spec)
@@ -173,7 +195,7 @@ fn endpoints(slice: usize, pods: &[Pod]) -> Vec<String> {
         let (name, node) = (format!("{app}-6d4cf56db6-{}", spread(uid) % 1_000_000_000), node_name(*node));
         let labels = format!(r#""app":"{app}","version":"v1","pod-template-hash":"6d4cf56db6""#);
         let rest = format!(
-            r#""spec":{{"nodeName":"{node}","serviceAccountName":"{app}","containers":[{{"ports":[{{"name":"main","containerPort":{PORT}}}]}}]}},"status":{{"phase":"Running","podIPs":[{{"ip":"{ip}"}}]}}"#
+            r#""spec":{{"nodeName":"{node}","serviceAccountName":"{app}","containers":[{{"ports":[{{"name":"main","containerPort":{PORT}}}]}}]}},"status":{{"phase":"Running","podIPs":[{{"ip":"{ip}"}}],"conditions":[{{"type":"causeway.mesh/Captured","status":"True"}}]}}"#
         );
         let metadata =
             format!(r#""name":"{name}","namespace":"{namespace}","uid":"{uid}","labels":{{{labels}}}"#);

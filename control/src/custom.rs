@@ -44,7 +44,7 @@ pub struct ParentStatus {
 }
 
 /// What a namespace's owner should be told.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Notes {
     pub warnings: Vec<String>,
     /// Those that the objects do not show yet. A condition with no time changes now.
@@ -58,7 +58,7 @@ pub struct Notes {
     pub compiled: Vec<Rule>,
 }
 
-#[derive(Debug, Clone, Hash)]
+#[derive(Debug, Clone, PartialEq, Hash)]
 pub struct Event {
     /// Its subject's API version and kind.
     pub type_names: (&'static str, &'static str),

@@ -58,7 +58,7 @@ struct Controller {
     sessions: server::Sessions,
     switchboard: admin::Switchboard,
     herald: kubernetes::Herald,
-    /// Fires when the store or a peer's news has changed.
+    /// Fires when the store or a peer's news has changed, but not for each pod: its followers go over the whole mesh.
     changed: watch::Sender<()>,
 }
 
@@ -93,6 +93,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     (store.compiles, store.canary_time) = (true, config.canary_time);
     let hub = Arc::new(hub::Hub::new(config.cluster.clone()));
     tokio::spawn(hub.clone().make_snapshots());
+    tokio::spawn(hub.clone().make_rounds());
     let controller = Arc::new(Controller {
         authority: watch::Sender::new(Arc::new(authority)),
         heard: watch::Sender::default(),
@@ -166,7 +167,7 @@ async fn follow_ledger(controller: &Arc<Controller>) {
 fn follow_folder(controller: Arc<Controller>, mut folder: folder::Folder) {
     let publish = move |folder: &mut folder::Folder| {
         folder.merge_into(&mut controller.store());
-        controller.publish();
+        controller.publish_objects();
     };
     publish(&mut folder);
     std::thread::spawn(move || {
@@ -184,11 +185,19 @@ impl Controller {
 
     /// Passes on what has changed in the store.
     fn publish(&self) {
+        self.store().is_stirred = true;
+        self.publish_objects();
+    }
+
+    /// The same, where the store can tell whether the followers of `changed` need to know.
+    fn publish_objects(&self) {
         let mut store = self.store();
         if store.has_started {
             let delta = store.delta();
             self.hub.publish_local(delta, store.trials());
         }
-        self.changed.send_replace(());
+        if std::mem::take(&mut store.is_stirred) {
+            self.changed.send_replace(());
+        }
     }
 }

@@ -63,7 +63,9 @@ async fn listen_to(controller: &Controller, config: &PeerConfig) -> anyhow::Resu
         ensure!(delta.tenants.put.iter().all(|page| page.is_sound()), "its table of tenants is malformed");
         controller.store().tenants.hear(peer, &delta);
         controller.hub.publish(peer, shared, None);
-        controller.changed.send_replace(());
+        if !delta.is_churn() {
+            controller.changed.send_replace(());
+        }
     }
 }
 

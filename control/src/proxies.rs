@@ -83,7 +83,7 @@ async fn pass_on(
     while reports.changed().await.is_ok() {
         let failing = reports.borrow().as_ref().map(|report| report.failing.clone()).unwrap_or_default();
         controller.store().set_failing(node, failing);
-        controller.publish();
+        controller.publish_objects();
     }
     std::future::pending().await
 }
@@ -95,7 +95,7 @@ async fn converse(
     reports: watch::Sender<Option<Report>>,
 ) -> anyhow::Result<Infallible> {
     let (mut updates, mut authority, mut orders) =
-        (controller.hub.follow(), follow_authority(controller), Orders::new(controller, node));
+        (controller.hub.follow_for(node), follow_authority(controller), Orders::new(controller, node));
     let (witness, mut trials) = (controller.witness(), Vec::new());
     let (mut questions, mut asked, mut unanswered) = (controller.switchboard.open(node), 0, BTreeMap::new());
     channel.send(&next_trust(&mut authority).await).await?;

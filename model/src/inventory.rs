@@ -62,6 +62,25 @@ impl Delta {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
+
+    /// Whether it tells only of pods and endpoints.
+    pub fn is_churn(&self) -> bool {
+        let Self {
+            replaces,
+            settings,
+            workloads: _,
+            slices: _,
+            services,
+            namespaces,
+            nodes,
+            exports,
+            imports,
+            tenants,
+        } = self;
+        let rest =
+            [services.len(), namespaces.len(), nodes.len(), exports.len(), imports.len(), tenants.len()];
+        replaces.is_empty() && settings.is_none() && rest == [0; 6]
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -82,6 +101,10 @@ impl<R: Resource> Changes<R> {
     /// Every key that is removed or put.
     pub fn keys(&self) -> impl Iterator<Item = &R::Key> {
         self.remove.iter().chain(self.put.iter().map(|value| value.key()))
+    }
+
+    fn len(&self) -> usize {
+        self.remove.len() + self.put.len()
     }
 
     fn record(&mut self, old: &Table<R>, new: &Table<R>) {

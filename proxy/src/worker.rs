@@ -166,7 +166,9 @@ impl Launch {
                 let worker = &*Box::leak(Box::new(worker));
                 runtime.block_on(async {
                     tokio::spawn(crate::memory::give_back_when_quiet());
-                    tokio::task::spawn_local(linger::keep(node.config.busy_wait));
+                    if !node.config.busy_wait.is_zero() {
+                        tokio::task::spawn_local(linger::keep(node.config.busy_wait));
+                    }
                     while let Some(job) = inbox.recv().await {
                         job(worker);
                     }

@@ -2,14 +2,14 @@
 //! a Zstandard frame.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 use zstd::zstd_safe::{MAGICNUMBER, get_frame_content_size};
@@ -19,6 +19,8 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
 const HEARTBEAT_MESSAGE: &[u8] = b"\0\0\0\x02{}";
 const COMPRESS_FROM: usize = 64 << 10;
+/// Messages.
+const IN_ONE_WRITE: usize = 64;
 
 /// The largest message that carries a model.
 pub const LARGE: usize = 256 << 20;
@@ -44,6 +46,12 @@ impl Encoded {
     }
 }
 
+impl AsRef<[u8]> for Encoded {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// The limit holds for what it expands to as well.
 fn decode<M: DeserializeOwned>(body: &[u8], limit: usize) -> io::Result<M> {
     if !body.starts_with(&MAGICNUMBER.to_le_bytes()) {
@@ -55,7 +63,7 @@ fn decode<M: DeserializeOwned>(body: &[u8], limit: usize) -> io::Result<M> {
 }
 
 pub struct Channel<T> {
-    framed: FramedRead<BufWriter<T>, LengthDelimitedCodec>,
+    framed: FramedRead<T, LengthDelimitedCodec>,
     /// Never copied whole, so that a thousand channels can be sending one snapshot.
     unsent: VecDeque<Bytes>,
     heard: Instant,
@@ -66,12 +74,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Channel<T> {
     pub fn new(io: T, receive_limit: usize) -> Self {
         let (codec, now) =
             (LengthDelimitedCodec::builder().max_frame_length(receive_limit).new_codec(), Instant::now());
-        Self {
-            framed: FramedRead::new(BufWriter::new(io), codec),
-            unsent: VecDeque::new(),
-            heard: now,
-            spoke: now,
-        }
+        Self { framed: FramedRead::new(io, codec), unsent: VecDeque::new(), heard: now, spoke: now }
     }
 
     pub fn set_receive_limit(&mut self, limit: usize) {
@@ -88,9 +91,17 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Channel<T> {
         self.unsent.extend(messages.into_iter().map(|message| message.0));
         let (io, unsent) = (self.framed.get_mut(), &mut self.unsent);
         let sent = async {
-            while let Some(bytes) = unsent.front_mut() {
-                io.write_all_buf(bytes).await?;
-                unsent.pop_front();
+            while !unsent.is_empty() {
+                let slices =
+                    Vec::from_iter(unsent.iter().take(IN_ONE_WRITE).map(|bytes| IoSlice::new(bytes)));
+                let mut written = io.write_vectored(&slices).await?;
+                if written == 0 {
+                    return Err(ErrorKind::WriteZero.into());
+                }
+                while let Some(whole) = unsent.pop_front_if(|bytes| bytes.len() <= written) {
+                    written -= whole.len();
+                }
+                unsent.front_mut().into_iter().for_each(|bytes| bytes.advance(written));
             }
             io.flush().await
         };
@@ -142,6 +153,22 @@ mod tests {
         raw.write_all(b"\0\0\0\x02{}\0\0\0\x017\0\0\0\x11").await.unwrap();
         assert_eq!(channel.receive::<u8>().await.unwrap(), 7);
         assert_eq!(channel.receive::<u8>().await.unwrap_err().kind(), ErrorKind::InvalidData);
+    }
+
+    #[tokio::test]
+    async fn many_messages_arrive_whole_through_short_writes() {
+        let (near, far) = duplex(100);
+        let texts = Vec::from_iter((0..200).map(|length| "x".repeat(length)));
+        let (mut near, mut far, mut received) = (Channel::new(near, 0), Channel::new(far, SMALL), Vec::new());
+        let receive = async {
+            while received.len() < texts.len() {
+                received.push(far.receive::<String>().await.unwrap());
+            }
+        };
+        tokio::join!(near.send_encoded(texts.iter().map(|text| Encoded::new(text).unwrap())), receive)
+            .0
+            .unwrap();
+        assert_eq!(received, texts);
     }
 
     #[tokio::test]

@@ -5,12 +5,13 @@ mod manifest;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::fs::{self, Metadata};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 
@@ -28,6 +29,7 @@ pub struct Folder {
     files: BTreeMap<PathBuf, File>,
     /// Changed while the folder was last being read.
     touched: Vec<PathBuf>,
+    rescanned: Instant,
     /// The files that define each object.
     homes: BTreeMap<Key, BTreeSet<Arc<Path>>>,
     /// What the store may be behind on.
@@ -61,7 +63,7 @@ impl Folder {
         let watch = Watch::new(&dir).with_context(context)?;
         let found = list(&dir).with_context(context)?;
         let (files, touched, homes, changed) = Default::default();
-        let mut folder = Self { dir, watch, files, touched, homes, changed };
+        let mut folder = Self { dir, watch, files, touched, rescanned: Instant::now(), homes, changed };
         for (path, stamp) in found {
             folder.take_up(&path, read(&path)?).stamp = Some(stamp);
         }
@@ -70,12 +72,15 @@ impl Folder {
 
     pub fn wait_for_change(&mut self) {
         loop {
-            let patience = if self.touched.is_empty() { RESCAN } else { Duration::ZERO };
+            let until_rescan = RESCAN.saturating_sub(self.rescanned.elapsed());
+            let patience = if self.touched.is_empty() { until_rescan } else { Duration::ZERO };
+            let touched: BTreeSet<_> =
+                self.watch.changes(patience).into_iter().chain(self.touched.drain(..)).collect();
             // Timestamps are too coarse to show every change.
-            for path in self.watch.changes(patience).into_iter().chain(self.touched.drain(..)) {
-                self.files.entry(path).and_modify(|file| file.stamp = None);
+            for path in &touched {
+                self.files.get_mut(path).into_iter().for_each(|file| file.stamp = None);
             }
-            match self.reload() {
+            match self.reload(&touched) {
                 Ok(true) => return,
                 Ok(false) => {}
                 Err(error) => tracing::error!(
@@ -86,11 +91,25 @@ impl Folder {
         }
     }
 
+    /// The files among `touched`, unless more may have happened than that they were rewritten.
+    fn rewritten(&self, touched: &BTreeSet<PathBuf>) -> Option<BTreeMap<PathBuf, Stamp>> {
+        let is_scratch = |path: &PathBuf| path.file_name().is_some_and(is_hidden) && !path.is_dir();
+        let known = |path: &PathBuf| manifest_at(self.files.get_key_value(path)?.0.clone());
+        touched.iter().filter(|path| !is_scratch(path)).map(known).collect()
+    }
+
     /// Returns whether anything may have changed.
-    fn reload(&mut self) -> io::Result<bool> {
-        self.watch.follow(&self.dir).map_err(io::Error::other)?;
-        let mut found = list(&self.dir)?;
-        let gone: Vec<_> = self.files.keys().filter(|path| !found.contains_key(*path)).cloned().collect();
+    fn reload(&mut self, touched: &BTreeSet<PathBuf>) -> io::Result<bool> {
+        let (mut found, gone) = match self.rewritten(touched) {
+            Some(found) if self.rescanned.elapsed() < RESCAN => (found, Vec::new()),
+            _ => {
+                self.rescanned = Instant::now();
+                self.watch.follow(&self.dir).map_err(io::Error::other)?;
+                let found = list(&self.dir)?;
+                let gone = self.files.keys().filter(|path| !found.contains_key(*path)).cloned().collect();
+                (found, gone)
+            }
+        };
         found.retain(|path, stamp| {
             !self.watch.is_being_written(path)
                 && self.files.get(path).is_none_or(|file| file.stamp.as_ref() != Some(stamp))
@@ -172,24 +191,28 @@ fn warn_of_override(key: &Key, path: &Path, earlier: &Path) {
     tracing::warn!("{key} in {} overrides the one in {}", path.display(), earlier.display());
 }
 
-/// Hidden names are passed over: editors' scratch files, and the insides of a mounted ConfigMap.
+/// Such as editors' scratch files, and the insides of a mounted ConfigMap.
+fn is_hidden(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(b".")
+}
+
 fn list(dir: &Path) -> io::Result<BTreeMap<PathBuf, Stamp>> {
     let mut found = BTreeMap::new();
     for entry in fs::read_dir(dir)? {
-        let entry = entry?;
-        let (path, name) = (entry.path(), entry.file_name().to_string_lossy().to_ascii_lowercase());
-        if name.starts_with('.') {
-            continue;
-        }
-        if entry.file_type()?.is_dir() {
-            found.extend(list(&path)?);
-        } else if [".yaml", ".yml", ".json"].iter().any(|ending| name.ends_with(ending)) {
-            found.extend(
-                fs::metadata(&path).ok().filter(Metadata::is_file).map(|metadata| (path, metadata.into())),
-            );
+        match entry? {
+            entry if is_hidden(&entry.file_name()) => {}
+            entry if entry.file_type()?.is_dir() => found.extend(list(&entry.path())?),
+            entry => found.extend(manifest_at(entry.path())),
         }
     }
     Ok(found)
+}
+
+fn manifest_at(path: PathBuf) -> Option<(PathBuf, Stamp)> {
+    let ending = path.extension()?;
+    ["yaml", "yml", "json"].iter().find(|known| ending.eq_ignore_ascii_case(known))?;
+    let metadata = fs::metadata(&path).ok().filter(Metadata::is_file)?;
+    Some((path, metadata.into()))
 }
 
 fn read(path: &Path) -> anyhow::Result<Vec<Object>> {

@@ -77,7 +77,7 @@ impl Api {
         futures_util::future::join_all(listings).await;
         let publish = |controller: &Controller, definitions: &watch::Definitions| {
             controller.store().set_on_cilium(definitions.borrow().contains("ciliumendpoints.cilium.io"));
-            controller.publish();
+            controller.publish_objects();
         };
         publish(controller, &definitions);
         let controller = controller.clone();

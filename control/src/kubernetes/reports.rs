@@ -60,7 +60,8 @@ pub async fn publish(controller: Arc<Controller>, api: Api) {
         failures.iter().take(3).for_each(|failure| tracing::warn!("cannot write {failure}"));
         tokio::time::sleep(if failures.is_empty() { PAUSE } else { RETRY }).await;
         if failures.is_empty() {
-            let _ = changed.changed().await;
+            // A tenant's status is worked out after the change that caused it.
+            let _ = tokio::time::timeout(RETRY, changed.changed()).await;
         }
     }
 }

@@ -136,6 +136,8 @@ impl Follower {
         let (mut store, current) = (self.controller.store(), objects.iter().map(Object::key).collect());
         self.known.difference(&current).for_each(|key| store.remove(key));
         objects.into_iter().for_each(|object| store.put(object));
+        // What could not be written while the kind was not served now can.
+        store.is_stirred = true;
         drop(store);
         (self.known, self.listed) = (current, None);
         self.changed();

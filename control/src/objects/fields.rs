@@ -142,6 +142,24 @@ impl Pod {
             .clone()
             .unwrap_or_else(|| PodUid::from_name(&self.metadata.namespace, &self.metadata.name))
     }
+
+    /// One may come twice.
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.status.pod_ips.iter().map(|entry| entry.ip).chain([self.status.pod_ip]).filter_map(|ip| ip.0)
+    }
+
+    /// A finished pod keeps its address in its status while a new pod has it.
+    pub fn is_workload(&self) -> bool {
+        let is_finished = matches!(self.status.phase.as_str(), "Succeeded" | "Failed");
+        self.spec.node_name.is_some() && !self.spec.host_network && !is_finished
+    }
+
+    /// For an address.
+    pub fn is_waiting(&self) -> bool {
+        self.status.phase == "Pending"
+            && self.status.pod_ip.0.is_none()
+            && self.metadata.deletion_timestamp.is_none()
+    }
 }
 
 impl PodSpec {

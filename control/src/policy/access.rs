@@ -5,7 +5,7 @@
 use std::num::NonZeroU16;
 use std::str::FromStr;
 
-use causeway_model::{self as model, Allow, CallerMatch, InvalidName, Selector, Workload};
+use causeway_model::{self as model, Allow, CallerMatch, InvalidName, Labels, Name, Selector};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::selector::LabelSelector;
 use crate::custom::{self, Notes, Status, each};
 use crate::objects::Kind;
-use crate::translate::Scope;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(group = "causeway.mesh", version = "v1alpha1", kind = "AccessPolicy", namespaced, status = "Status")]
@@ -100,24 +99,19 @@ pub fn translate(object: &custom::Object) -> model::AccessPolicy {
     })
 }
 
+/// `unguarded` are the namespace's pods that are not captured.
 pub fn report(
     object: &custom::Object,
     policy: &model::AccessPolicy,
-    workloads: &[Workload],
-    scope: &Scope,
+    unguarded: &[(&Name, &Labels)],
     notes: &mut Notes,
 ) {
-    let uncaptured = |pod: &Workload| {
-        scope.pods.get(&pod.name).is_some_and(|pod| matches!(pod.status.conditions.captured, Some(Err(_))))
-    };
-    let outside = workloads
-        .iter()
-        .find(|pod| (!pod.enrolled || uncaptured(pod)) && policy.selects.selects(&pod.labels));
+    let outside = unguarded.iter().find(|(_, labels)| policy.selects.selects(labels));
     let (holds, reason, message) = match outside {
-        Some(pod) => (
+        Some((pod, _)) => (
             false,
             "NotEnrolled",
-            format!("it selects pod {}, which is not captured, so nothing guards it", pod.name),
+            format!("it selects pod {pod}, which is not captured, so nothing guards it"),
         ),
         None if policy.enforced => (true, "Enforced", String::new()),
         None => (false, "Audit", String::new()),

@@ -34,6 +34,9 @@ pub(super) struct Underway {
 /// A trial's id, how many canaries it has, and whether all have passed it.
 type Stage = (u64, usize, bool);
 
+/// When each node's newest proxy started.
+type Starts<'a> = BTreeMap<&'a NodeName, Option<SystemTime>>;
+
 /// When this replica first saw each namespace's trial at its present stage.
 #[derive(Default)]
 pub struct Timers(HashMap<Namespace, (Stage, Instant)>);
@@ -55,6 +58,15 @@ impl Circumstances<'_> {
             .filter(|(node, _)| (self.node_exists)(node))
             .map(|(node, said)| (node, &**said))
     }
+
+    fn starts(&self) -> Starts<'_> {
+        let mut starts = Starts::new();
+        for (node, said) in self.witnesses() {
+            let latest = starts.entry(node).or_default();
+            *latest = said.started.max(*latest);
+        }
+        starts
+    }
 }
 
 impl Underway {
@@ -68,7 +80,8 @@ impl Underway {
         let mut trial = Self { id, duration: at.duration, canaries, starts, tried };
         if !trial.widen(watched, at) && waited >= BRIEF && at.uptime >= GRACE {
             trial.duration = at.duration.min(BRIEF);
-            trial.draw(at.witnesses().map(|(node, _)| node).collect(), 1, at);
+            let starts = at.starts();
+            trial.draw(starts.keys().copied().collect(), 1, &starts);
         }
         Some(trial).filter(|trial| !trial.canaries.is_empty())
     }
@@ -122,24 +135,24 @@ impl Underway {
 
     /// Adds a share of each Service's callers, up to that share of all nodes. Returns whether there were any left.
     fn widen(&mut self, services: &BTreeSet<Calls>, at: &Circumstances<'_>) -> bool {
-        let earlier = self.canaries.clone();
-        let nodes: BTreeSet<_> = at.witnesses().map(|(node, _)| node).collect();
-        let most = earlier.len() + nodes.len().div_ceil(CANARY_SHARE);
+        let starts = at.starts();
+        let free: BTreeSet<_> = starts.keys().filter(|node| !self.canaries.contains_key(node)).collect();
+        let earlier = self.canaries.len();
+        let most = earlier + starts.len().div_ceil(CANARY_SHARE);
         for service in services {
             let calling = at.witnesses().filter(|(_, said)| said.calls.contains(service));
             let callers: BTreeSet<_> = calling.map(|(node, _)| node).collect();
             let count = callers.len().div_ceil(CANARY_SHARE).min(most - self.canaries.len());
-            self.draw(callers.into_iter().filter(|node| !earlier.contains_key(node)).collect(), count, at);
+            self.draw(callers.into_iter().filter(|node| free.contains(node)).collect(), count, &starts);
         }
-        self.canaries.len() > earlier.len()
+        self.canaries.len() > earlier
     }
 
     /// Every Service draws in the same order, so that they share canaries where they can.
-    fn draw(&mut self, mut nodes: Vec<&NodeName>, count: usize, at: &Circumstances<'_>) {
+    fn draw(&mut self, mut nodes: Vec<&NodeName>, count: usize, starts: &Starts<'_>) {
         nodes.sort_by_cached_key(|node| spread((self.id, node)));
         for node in nodes.into_iter().take(count) {
-            let starts = at.witnesses().filter(|(each, _)| *each == node).map(|(_, said)| said.started);
-            self.starts.extend(starts.max().flatten().map(|at| (node.clone(), at)));
+            self.starts.extend(starts.get(node).copied().flatten().map(|at| (node.clone(), at)));
             self.canaries.insert(node.clone(), None);
         }
     }

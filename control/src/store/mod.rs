@@ -1,18 +1,15 @@
-//! The cluster's objects, whichever source they come from. A change is translated together with the rest of
-//! its namespace, and only what differs is passed on.
+//! The cluster's objects, whichever source they come from, and which of them have changed.
 
+mod output;
+mod ranges;
 mod staging;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use causeway_model::stand_in::in_both_families;
 use causeway_model::trial::Trial;
-use causeway_model::{
-    CLUSTERSET_IPS, ClusterName, Delta, Inventory, Name, Namespace, NodeName, POD_ALIASES, Peer, Settings,
-};
+use causeway_model::{ClusterName, Inventory, Name, Namespace, NodeName, Peer, Settings};
 use causeway_wire::control::Failing;
 use ipnet::IpNet;
 
@@ -20,13 +17,13 @@ pub use self::staging::Trials;
 use crate::Ranges;
 use crate::compile::{Class, Quarantine};
 use crate::custom::{self, Event, Notes, Status};
-use crate::ledger::{self, Book, Testimonies};
+use crate::ledger::{Book, Testimonies};
 use crate::objects::{self, Key, Kind, Node, Object};
 use crate::policy::evacuation::{self, Order};
 use crate::policy::foreign::Foreign;
 use crate::rollout::Plan;
 use crate::tenants::Tenants;
-use crate::translate::{self, Scope, Surroundings};
+use crate::translate::{self, Frame, Members, Scope};
 
 pub struct Store {
     pub heeds_foreign_policies: bool,
@@ -35,6 +32,8 @@ pub struct Store {
     pub canary_time: Duration,
     /// Whether it has every object that there was at the start.
     pub has_started: bool,
+    /// Something has happened besides the coming and going of pods, endpoints and nodes.
+    pub is_stirred: bool,
     pub book: Book,
     pub tenants: Tenants,
     pub testimonies: Testimonies,
@@ -60,6 +59,8 @@ pub struct Store {
     failing: BTreeMap<NodeName, Failing>,
     namespaces: BTreeMap<Namespace, Translated>,
     changed: BTreeSet<Namespace>,
+    /// Those whose pods or EndpointSlices have changed, which leaves the rest as it is.
+    churned: BTreeSet<Namespace>,
     /// Those whose Services have changed, which other namespaces' routes may name.
     changed_services: BTreeSet<Namespace>,
     changed_nodes: BTreeSet<Name>,
@@ -74,8 +75,8 @@ pub struct Store {
 #[derive(Default)]
 struct Translated {
     input: Scope,
-    output: Inventory,
-    /// What must be captured though no known range covers it.
+    frame: Frame,
+    members: Members,
     strays: Ranges,
     notes: Notes,
     plan: Plan,
@@ -100,6 +101,8 @@ impl Store {
             declared,
             namespaces,
             changed,
+            churned: BTreeSet::new(),
+            is_stirred: false,
             changed_services: BTreeSet::new(),
             changed_nodes: BTreeSet::new(),
             settings_changed: false,
@@ -155,9 +158,9 @@ impl Store {
         enrolled.flat_map(|entry| entry.input.pods.values().map(move |pod| (entry, pod))).filter_map(
             |(entry, pod)| {
                 let foreign = entry
-                    .output
+                    .members
                     .workloads
-                    .get(&pod.uid())
+                    .get(&pod.metadata.name)
                     .filter(|workload| !workload.enrolled)
                     .and_then(|workload| workload.foreign_policy.as_ref());
                 let why = translate::exclusion(pod, &self.nodes).map(Into::into).or(foreign
@@ -209,6 +212,7 @@ impl Store {
     pub fn put(&mut self, object: Object) {
         let key = object.key();
         let (namespace, name) = (&key.namespace, key.name.clone());
+        self.stir(key.kind);
         let changed = match object {
             Object::Node(node) => put(&mut self.nodes, name, node),
             Object::ServiceCidr(range) => put(&mut self.declared, key.clone(), range.spec.cidrs),
@@ -224,9 +228,9 @@ impl Store {
                 let new = self.protected(new);
                 self.scope(namespace).namespace.replace(new.clone()) != Some(new)
             }
-            Object::Pod(pod) => put(&mut self.scope(namespace).pods, name, pod),
+            Object::Pod(pod) => self.scope(namespace).pods.set(&name, Some(pod)),
             Object::Service(service) => put(&mut self.scope(namespace).services, name, service),
-            Object::EndpointSlice(slice) => put(&mut self.scope(namespace).slices, name, slice),
+            Object::EndpointSlice(slice) => self.scope(namespace).slices.set(&name, Some(slice)),
             Object::ServiceExport(export) => put(&mut self.scope(namespace).exports, name, export),
             Object::ServiceImport(import) => put(&mut self.scope(namespace).imports, name, import),
             Object::Custom(Kind::Evacuation, object) => {
@@ -250,13 +254,14 @@ impl Store {
     }
 
     pub fn remove(&mut self, key @ Key { kind, namespace, name }: &Key) {
+        self.stir(*kind);
         match kind {
             Kind::Node => drop(self.nodes.remove(name)),
             Kind::ServiceCidr | Kind::NodeNetworkConfig => drop(self.declared.remove(key)),
             Kind::Namespace => self.scope(namespace).namespace = None,
-            Kind::Pod => drop(self.scope(namespace).pods.remove(name)),
+            Kind::Pod => _ = self.scope(namespace).pods.set(name, None),
             Kind::Service => drop(self.scope(namespace).services.remove(name)),
-            Kind::EndpointSlice => drop(self.scope(namespace).slices.remove(name)),
+            Kind::EndpointSlice => _ = self.scope(namespace).slices.set(name, None),
             Kind::ServiceExport => drop(self.scope(namespace).exports.remove(name)),
             Kind::ServiceImport => drop(self.scope(namespace).imports.remove(name)),
             Kind::Evacuation => drop(self.evacuations.remove(name)),
@@ -265,189 +270,6 @@ impl Store {
             _ => return self.offer(key, None),
         }
         self.touch(key);
-    }
-
-    /// What has changed in the model since the last call.
-    pub fn delta(&mut self) -> Delta {
-        let mut delta = Delta::default();
-        if std::mem::take(&mut self.all_changed) {
-            self.changed.extend(self.namespaces.keys().cloned());
-            self.ranges = self.known_ranges();
-            self.orders = self
-                .evacuations
-                .values()
-                .flat_map(evacuation::checked)
-                .filter(|order| !order.dry_run)
-                .collect();
-            (self.nodes_changed, self.settings_changed) = (true, true);
-            self.changed_nodes.clear();
-        } else if !self.changed_nodes.is_empty() {
-            self.follow_nodes();
-        }
-        for index in std::mem::take(&mut self.changed_pages) {
-            match self.book.page(index) {
-                Some(page) => delta.tenants.put.push(page.clone()),
-                None => delta.tenants.remove.push(index),
-            }
-        }
-        if std::mem::take(&mut self.nodes_changed) {
-            let nodes = self
-                .nodes
-                .values()
-                .map(|node| translate::node(node, &self.book.roll))
-                .map(|node| (node.name.clone(), Arc::new(node)));
-            let output = Inventory { nodes: nodes.collect(), ..Inventory::default() };
-            self.node_output.diff(&output, &mut delta);
-            self.node_output = output;
-        }
-        if !self.changed_services.is_empty() {
-            let changed = std::mem::take(&mut self.changed_services);
-            let dependent =
-                self.namespaces.iter().filter(|(_, entry)| !entry.notes.consulted.is_disjoint(&changed));
-            self.changed.extend(dependent.map(|(name, _)| name.clone()));
-        }
-        // A pod must not get ahead of a policy that came before it.
-        let (released, quarantine) = (std::mem::take(&mut self.released), &self.quarantine);
-        let is_clear = |name: &Namespace| {
-            Class::POLICIES.iter().all(|class| {
-                released.contains(&(name.clone(), *class)) || !quarantine.is_waiting(name, &[*class])
-            })
-        };
-        let due: Vec<_> = self.changed.extract_if(.., is_clear).collect();
-        due.into_iter().for_each(|namespace| self.translate(namespace, &mut delta));
-        for (namespace, class) in released {
-            if class == Class::Access && self.changed.contains(&namespace) {
-                self.translate_access(&namespace, &mut delta);
-            }
-        }
-        if std::mem::take(&mut self.settings_changed) {
-            let settings = Some(Arc::new(self.current_settings()));
-            if settings != self.settings {
-                delta.settings.clone_from(&settings);
-                self.settings = settings;
-            }
-        }
-        delta
-    }
-
-    /// A node concerns only the namespaces with something on it, so a cluster can grow without translating them all.
-    fn follow_nodes(&mut self) {
-        let (nodes, ranges) = (std::mem::take(&mut self.changed_nodes), self.known_ranges());
-        for (name, entry) in &mut self.namespaces {
-            // Which of an Evacuation's regions are in this cluster follows from the nodes.
-            if !self.orders.is_empty() || entry.input.nodes().any(|node| nodes.contains(&node)) {
-                self.changed.insert(name.clone());
-            }
-            if ranges != self.ranges {
-                entry.strays = strays(&entry.output, &ranges);
-            }
-        }
-        (self.ranges, self.nodes_changed, self.settings_changed) = (ranges, true, true);
-    }
-
-    fn translate(&mut self, namespace: Namespace, delta: &mut Delta) {
-        let Some(Translated { input, output: previous, .. }) = self.namespaces.get(&namespace) else {
-            return;
-        };
-        let (held, stored) =
-            (self.quarantine.held.get(&namespace), self.book.rollout(&namespace).map(Arc::as_ref));
-        let has_ledger = self.book.get(ledger::CLUSTER).is_some()
-            && !self.book.is_damaged(&ledger::routing_name(&namespace));
-        let staged = has_ledger && input.namespace.is_some() && !self.canary_time.is_zero();
-        let (mut plan, mut notes) = (Plan::new(&namespace, input, held, stored, staged), Notes::default());
-        for ((kind, name), finding) in plan.findings() {
-            let (key, (.., reason, message)) =
-                (Key { kind, namespace: namespace.clone(), name: name.clone() }, &finding);
-            if *reason == "RolledBack" {
-                notes.warnings.push(format!("the change of {key} was rolled back: {message}"));
-                let uid = input.custom.get(&(kind, name)).and_then(|object| object.metadata.uid.clone());
-                notes.events.push(Event::about(&key, uid, reason, message.clone()));
-            }
-            notes.rollout.insert(key, finding);
-        }
-        // Kinds are watched apart, so a pod can be heard of before the Namespace that enrols it.
-        let early = self.own_namespace.is_some() && input.namespace.is_none();
-        let surroundings = Surroundings {
-            cluster: &self.cluster,
-            scope_of: &|name| self.namespaces.get(name).map(|entry| &entry.input),
-            nodes: &self.nodes,
-            foreign: &self.foreign,
-            on_cilium: self.on_cilium,
-            orders: &self.orders,
-            plan: &plan,
-            failing: &self.failing,
-            previous: self.own_namespace.is_none().then_some(previous),
-        };
-        let (output, trial, mut notes) =
-            if early { Default::default() } else { translate::namespace(&surroundings, input, notes) };
-        held.into_iter().flat_map(BTreeMap::values).for_each(|held| staging::report_held(held, &mut notes));
-        let is_forgotten = *input == Scope::default() && held.is_none() && stored.is_none();
-
-        let Some(entry) = self.namespaces.get_mut(&namespace) else { return };
-        let told: BTreeSet<_> = entry.notes.warnings.iter().collect();
-        for warning in notes.warnings.iter().filter(|warning| !told.contains(warning)) {
-            tracing::warn!(%namespace, "{warning}");
-        }
-        entry.output.diff(&output, delta);
-        let strays = strays(&output, &self.ranges);
-        self.settings_changed |= strays != entry.strays;
-        entry.strays = strays;
-        plan.watched = trial.as_ref().map(|trial| trial.watched.clone()).unwrap_or_default();
-        entry.trial = trial
-            .zip(plan.trial())
-            .map(|(trial, (id, duration, canaries))| (Arc::new(Trial { id, duration, ..trial }), canaries));
-        (entry.output, entry.notes, entry.plan) = (output, notes, plan);
-        if is_forgotten {
-            self.namespaces.remove(&namespace);
-        }
-    }
-
-    /// While the rest of the namespace waits for a TrafficPolicy.
-    fn translate_access(&mut self, namespace: &Namespace, delta: &mut Delta) {
-        if let Some(Translated { input, output, .. }) = self.namespaces.get_mut(namespace)
-            && let Some(info) = output.namespaces.get_mut(namespace)
-        {
-            translate::set_access(Arc::make_mut(info), input, self.on_cilium, &mut Vec::new());
-            delta.namespaces.put.push(info.clone());
-        }
-    }
-
-    fn known_ranges(&self) -> Ranges {
-        let declared = |kind| {
-            self.declared.iter().filter(move |(key, _)| key.kind == kind).flat_map(|(_, ranges)| ranges)
-        };
-        let of_nodes = self.nodes.values().flat_map(|node| &node.spec.pod_cidrs);
-        let either = |configured: &Vec<_>, learned| {
-            IpNet::aggregate(if configured.is_empty() { learned } else { configured })
-        };
-        Ranges {
-            pods: either(
-                &self.configured.pods,
-                &declared(Kind::NodeNetworkConfig).chain(of_nodes).copied().collect(),
-            ),
-            services: either(&self.configured.services, &declared(Kind::ServiceCidr).copied().collect()),
-        }
-    }
-
-    fn current_settings(&self) -> Settings {
-        let all = || self.namespaces.values().map(|entry| &entry.strays).chain([&self.ranges]);
-        let pod_ranges = IpNet::aggregate(&all().flat_map(|ranges| &ranges.pods).copied().collect());
-        let others = all()
-            .flat_map(|ranges| &ranges.services)
-            .copied()
-            .chain([CLUSTERSET_IPS, POD_ALIASES].into_iter().flat_map(in_both_families));
-        let enrolled = self.scopes().filter(|(_, scope)| scope.is_enrolled());
-        Settings {
-            peers: self.peers.clone(),
-            captured: IpNet::aggregate(&others.chain(pod_ranges.iter().copied()).collect()),
-            pod_ranges,
-            enrolled_namespaces: enrolled.map(|(name, _)| name.clone()).collect(),
-            evacuated: self
-                .orders
-                .iter()
-                .map(|order| (order.evacuation.target.clone(), order.service.clone()))
-                .collect(),
-        }
     }
 
     /// The mesh needs these to start, so they cannot need the mesh.
@@ -466,7 +288,16 @@ impl Store {
     }
 
     fn scope(&mut self, namespace: &Namespace) -> &mut Scope {
-        &mut self.namespaces.entry(namespace.clone()).or_default().input
+        let start = || {
+            self.changed.insert(namespace.clone());
+            Translated::default()
+        };
+        &mut self.namespaces.entry(namespace.clone()).or_insert_with(start).input
+    }
+
+    /// Even if the object looks the same: a write of its status may have lost to the change that is not seen here.
+    fn stir(&mut self, kind: Kind) {
+        self.is_stirred |= !matches!(kind, Kind::Pod | Kind::EndpointSlice | Kind::Node);
     }
 
     fn touch(&mut self, key: &Key) {
@@ -477,6 +308,7 @@ impl Store {
         match key.kind {
             // Each node has a NodeNetworkConfig of its own name.
             Kind::Node | Kind::NodeNetworkConfig => drop(self.changed_nodes.insert(key.name.clone())),
+            Kind::Pod | Kind::EndpointSlice => drop(self.churned.insert(key.namespace.clone())),
             Kind::ServiceCidr | Kind::Evacuation => self.all_changed = true,
             kind if kind.is_foreign() && !kind.is_namespaced() => self.all_changed = true,
             _ => drop(self.changed.insert(key.namespace.clone())),
@@ -491,25 +323,7 @@ fn put<K: Ord, T: PartialEq>(table: &mut BTreeMap<K, T>, key: K, new: T) -> bool
     changed
 }
 
-fn strays(inventory: &Inventory, known: &Ranges) -> Ranges {
-    let uncovered = |ip: &&IpAddr| !known.pods.iter().chain(&known.services).any(|range| range.contains(*ip));
-    let around = |ip: IpAddr, prefix| IpNet::new(ip, prefix).map_or(ip.into(), |net| net.trunc());
-    let pods = inventory.workloads.values().flat_map(|workload| {
-        workload.ips.iter().filter(uncovered).filter_map(|ip| {
-            // Away from the nodes' own network, a pod's neighbours are pods. Capturing them ahead of time
-            // leaves no moment in which a new one is called in plaintext.
-            let in_overlay = ip.is_ipv4()
-                && workload.pod.node.address.is_some_and(|node| !around(*ip, 16).contains(&node));
-            if in_overlay { Some(around(*ip, 24)) } else { workload.enrolled.then(|| IpNet::from(*ip)) }
-        })
-    });
-    let services =
-        inventory.services.values().flat_map(|service| service.cluster_ips.iter().chain(&service.shared_ips));
-    Ranges {
-        pods: IpNet::aggregate(&pods.collect()),
-        services: services.filter(uncovered).map(|ip| IpNet::from(*ip)).collect(),
-    }
-}
-
+#[cfg(test)]
+mod churn_tests;
 #[cfg(test)]
 mod tests;

@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use causeway_model::trial::Trial;
-use causeway_model::{Namespace, NodeName};
+use causeway_model::{Delta, Namespace, NodeName};
 use serde_json::json;
 
-use super::Store;
+use super::{Store, Translated};
 use crate::compile::{Batch, Class, Draft, Held};
 use crate::custom::{self, Event, Notes, Problem};
 use crate::ledger::{Entry, News};
 use crate::objects::{Key, Kind};
 use crate::rollout::{Circumstances, Rollout, Timers};
-use crate::routes;
+use crate::{routes, translate};
 
 /// By canary.
 pub type Trials = BTreeMap<NodeName, Vec<Arc<Trial>>>;
@@ -96,6 +96,16 @@ impl Store {
         self.scope(&namespace);
         self.released.extend(Class::POLICIES.contains(&class).then(|| (namespace.clone(), class)));
         self.changed.insert(namespace);
+    }
+
+    /// While the rest of the namespace waits for a TrafficPolicy.
+    pub(super) fn translate_access(&mut self, namespace: &Namespace, delta: &mut Delta) {
+        if let Some(Translated { input, frame, .. }) = self.namespaces.get_mut(namespace)
+            && let Some(info) = frame.inventory.namespaces.get_mut(namespace)
+        {
+            translate::set_access(Arc::make_mut(info), input, self.on_cilium, &mut Vec::new());
+            delta.namespaces.put.push(info.clone());
+        }
     }
 
     pub fn read_ledger(&mut self, news: News) {

@@ -1,4 +1,4 @@
-use causeway_model::{Audience, Backend, PortMapping, Readiness};
+use causeway_model::{Audience, Backend, Delta, PortMapping, Readiness};
 
 use super::*;
 use crate::folder::parse;

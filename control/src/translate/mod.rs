@@ -1,11 +1,14 @@
 //! One namespace's Kubernetes objects, as the model.
 
 mod fences;
+mod links;
+mod members;
+mod scope;
 mod slices;
 mod steering;
 mod workloads;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -13,22 +16,24 @@ use causeway_model::http;
 use causeway_model::tenants::Roll;
 use causeway_model::trial::Trial;
 use causeway_model::{
-    Audience, ClusterName, Inventory, Name, Namespace, NamespaceInfo, NodeInfo, NodeName, Service,
-    ServiceName, Traffic, Workload,
+    Audience, ClusterName, Evacuation, Inventory, Name, Namespace, NamespaceInfo, NodeInfo, Selector,
+    Service, ServiceName, Traffic,
 };
-use causeway_wire::control::Failing;
 
 use self::fences::Fences;
-use self::slices::{Slicer, Source};
+use self::links::Link;
+pub use self::members::{Members, Site, Stale};
+pub use self::scope::Scope;
+use self::slices::Source;
 use self::steering::Steering;
 pub use self::workloads::exclusion;
-use crate::custom::{self, Notes};
+use crate::custom::Notes;
 use crate::mcs;
 use crate::objects::{self, Key, Kind, MaybeIp, Metadata, NodeAddress, PortReference, Protocol};
 use crate::policy::evacuation::Order;
 use crate::policy::foreign::Foreign;
 use crate::policy::traffic::TargetKind;
-use crate::policy::{access, network};
+use crate::policy::{access, network, plaintext};
 use crate::rollout::Plan;
 
 pub const ENABLED: &str = "causeway.mesh/enabled";
@@ -37,56 +42,6 @@ const SERVICE_NAME: &str = "kubernetes.io/service-name";
 const REGION: &str = "topology.kubernetes.io/region";
 const ZONE: &str = "topology.kubernetes.io/zone";
 pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Scope {
-    pub namespace: Option<objects::Namespace>,
-    pub pods: BTreeMap<Name, objects::Pod>,
-    pub services: BTreeMap<Name, objects::Service>,
-    pub slices: BTreeMap<Name, objects::EndpointSlice>,
-    pub exports: BTreeMap<Name, objects::Export>,
-    pub imports: BTreeMap<Name, objects::Import>,
-    pub custom: custom::Objects,
-}
-
-impl Scope {
-    pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &custom::Object> {
-        custom::of_kind(&self.custom, kind)
-    }
-
-    /// The name, number and HTTP protocol of each TCP port of a Service or an import. `None` if it has no address.
-    pub fn ports(&self, name: &Name, imported: bool) -> Option<Vec<(String, u16, Option<http::Protocol>)>> {
-        if !imported {
-            let spec = &self.services.get(name)?.spec;
-            return spec
-                .cluster_ips
-                .iter()
-                .chain([&spec.cluster_ip])
-                .any(|ip| ip.0.is_some())
-                .then(|| tcp_ports(spec).collect());
-        }
-        let ports =
-            mcs::import(self.imports.get(name)?).filter(|import| import.ip.is_some())?.ports.into_iter();
-        let tcp = ports.filter(|port| port.protocol == "TCP");
-        Some(
-            tcp.map(|port| {
-                (port.name, port.port, port.app_protocol.as_deref().and_then(http::Protocol::named))
-            })
-            .collect(),
-        )
-    }
-
-    /// Those of its pods and its endpoints.
-    pub fn nodes(&self) -> impl Iterator<Item = Name> {
-        let endpoints = self.slices.values().flat_map(|slice| &slice.endpoints);
-        let of_endpoints = endpoints.filter_map(|endpoint| endpoint.node_name.clone().map(Name::from));
-        self.pods.values().filter_map(|pod| pod.spec.node_name.clone()).chain(of_endpoints)
-    }
-
-    pub fn is_enrolled(&self) -> bool {
-        self.namespace.as_ref().is_some_and(|namespace| namespace.metadata.label(ENABLED) == Some("true"))
-    }
-}
 
 /// What a namespace's translation depends on, beside its own objects.
 pub struct Surroundings<'a> {
@@ -97,30 +52,55 @@ pub struct Surroundings<'a> {
     pub on_cilium: bool,
     pub orders: &'a [Order],
     pub plan: &'a Plan,
-    pub failing: &'a BTreeMap<NodeName, Failing>,
-    /// Its last translation, where there are no pod conditions to remember which pods were enrolled.
-    pub previous: Option<&'a Inventory>,
 }
 
-pub fn namespace(
-    surroundings: &Surroundings<'_>,
-    scope: &Scope,
-    mut notes: Notes,
-) -> (Inventory, Option<Trial>, Notes) {
+/// All of a namespace but its [`Members`], and what that says of them.
+#[derive(Default)]
+pub struct Frame {
+    pub inventory: Inventory,
+    pub notes: Notes,
+    is_mesh_only: bool,
+    /// The pods that each policy of another kind could restrict.
+    foreign: Vec<(Key, Selector)>,
+    fences: Fences,
+    /// By Service.
+    sources: HashMap<String, Source>,
+    /// The Services whose slices give their pods a health check or a fence.
+    marking: HashSet<Link>,
+    /// The Services that tell their peers of pods still to come, by one label that those have.
+    expecting: HashMap<Link, Vec<Link>>,
+}
+
+impl Frame {
+    fn info(&self) -> Option<&NamespaceInfo> {
+        self.inventory.namespaces.values().next().map(Arc::as_ref)
+    }
+
+    fn source_of(&self, slice: &objects::EndpointSlice) -> Option<&Source> {
+        self.sources.get(slice.metadata.label(SERVICE_NAME)?)
+    }
+}
+
+pub fn frame(surroundings: &Surroundings<'_>, scope: &Scope, mut notes: Notes) -> (Frame, Option<Trial>) {
     let (cluster, mut inventory, steering) =
         (surroundings.cluster, Inventory::default(), Steering::new(surroundings, scope, &mut notes));
-    let fences = Fences::new(scope, &steering);
-    let mut info = scope.namespace.as_ref().map(|namespace| info(namespace, &mut notes.warnings));
-    info.iter_mut().for_each(|info| set_access(info, scope, surroundings.on_cilium, &mut notes.warnings));
-    let workloads = workloads::all(surroundings, scope, info.as_ref(), &fences, &mut notes);
-    if let Some(mut info) = info {
-        info.routes = steering.stable.routes.clone();
-        for (object, policy) in scope.of_kind(Kind::AccessPolicy).zip(&info.access) {
-            access::report(object, policy, &workloads, scope, &mut notes);
+    let (fences, warnings) = (Fences::new(scope, &steering), &mut notes.warnings);
+    let (mut is_mesh_only, mut foreign) = (false, Vec::new());
+    if let Some(namespace) = &scope.namespace {
+        let mut info = NamespaceInfo { routes: steering.stable.routes.clone(), ..info(namespace, warnings) };
+        set_access(&mut info, scope, surroundings.on_cilium, warnings);
+        for (key, policy) in surroundings.foreign {
+            foreign.extend(policy.selectors(&info.labels).map(|selector| (key.clone(), selector)));
         }
         inventory.namespaces.insert(info.name.clone(), Arc::new(info));
+        is_mesh_only = plaintext::is_mesh_only(namespace, warnings);
     }
-    let warnings = &mut notes.warnings;
+    if is_mesh_only && !scope.is_enrolled() {
+        warnings.push(
+            "the namespace is not enrolled, so its pods take plaintext although it is labelled mesh-only"
+                .into(),
+        );
+    }
     let evacuations = |service: &ServiceName| {
         let orders = surroundings
             .orders
@@ -147,7 +127,12 @@ pub fn namespace(
     let trial =
         scope.namespace.as_ref().and_then(|namespace| steering.trial(&namespace.metadata.name, finish));
 
-    let mut sources = HashMap::new();
+    let is_here = |each: &Evacuation| {
+        let in_region = |node: &objects::Node| node.metadata.label(REGION) == Some(&each.target);
+        *each.target == *cluster.as_str() || surroundings.nodes.values().any(in_region)
+    };
+    let (mut sources, mut marking, mut expecting) =
+        (HashMap::new(), HashSet::new(), HashMap::<_, Vec<_>>::new());
     for (name, object) in &scope.services {
         let mut service = service(object, warnings);
         service.traffic = traffic(TargetKind::Service, &service.name);
@@ -170,34 +155,24 @@ pub fn namespace(
         // Callers reach a headless Service's pods by their own addresses, so only an export needs its slices.
         if !headless || export.is_some() {
             let checked = |kind| steering.latest.get(&(kind, name.clone()))?.check.as_ref();
-            let check = checked(TargetKind::Service).or(checked(TargetKind::ServiceImport));
-            let evacuations = evacuations(&service.name);
-            sources.insert(
-                name.as_str(),
-                Source { object, service, audience, check, evacuations, fenced: fences.cover(name) },
-            );
+            let check = checked(TargetKind::Service).or(checked(TargetKind::ServiceImport)).cloned();
+            let mut evacuations = evacuations(&service.name);
+            evacuations.retain(|each| audience != Audience::Nobody && is_here(each));
+            sources.insert(name.to_string(), Source { service, audience, check, evacuations });
+        }
+        let (source, link) = (sources.get(name.as_str()), Link::service(name.as_str()));
+        if fences.cover(name) || source.is_some_and(|source| source.check.is_some()) {
+            marking.insert(link);
+        }
+        if let Some(label) = source.and_then(Source::expected_label) {
+            expecting.entry(label).or_default().push(link);
         }
     }
-    let mut slicer = Slicer::new(surroundings, scope, &workloads);
-    for object in scope.slices.values() {
-        let Some(source) = object.metadata.label(SERVICE_NAME).and_then(|name| sources.get(name)) else {
-            continue;
-        };
-        let slice = slicer.slice(object, source);
-        inventory.slices.insert(slice.key.clone(), Arc::new(slice));
-    }
-    let mut checks = slicer.checks;
     for mut import in scope.imports.values().filter_map(mcs::import) {
         import.traffic = traffic(TargetKind::ServiceImport, &import.name);
         inventory.imports.insert(import.name.clone(), Arc::new(import));
     }
-    for workload in workloads {
-        let checks = checks.remove(&workload.pod.uid).unwrap_or_default().into_values();
-        inventory
-            .workloads
-            .insert(workload.pod.uid.clone(), Arc::new(Workload { checks: checks.collect(), ..workload }));
-    }
-    (inventory, trial, notes)
+    (Frame { inventory, notes, is_mesh_only, foreign, fences, sources, marking, expecting }, trial)
 }
 
 fn info(objects::Namespace { metadata }: &objects::Namespace, warnings: &mut Vec<String>) -> NamespaceInfo {

@@ -1,74 +1,74 @@
 //! Pods, as the model, and which of them are in the mesh.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
-use causeway_model::{Identity, Labels, Name, NamespaceInfo, Node, Pod, Reason, Workload};
+use causeway_model::{Identity, Labels, Name, Node, Pod, Reason, Workload};
 use causeway_wire::control::Report;
 
-use super::fences::Fences;
-use super::{ENABLED, Scope, Surroundings, distinct, internal_ips};
-use crate::custom::{Event, Notes};
+use super::{ENABLED, Frame, Scope, Site, internal_ips, slices};
+use crate::custom::Event;
 use crate::objects::{self, Key, Kind, Protocol};
 use crate::policy::plaintext;
 
-pub fn all(
-    surroundings: &Surroundings<'_>,
+/// What the namespace's owner should be told of one pod.
+#[derive(Default, PartialEq)]
+pub struct Remarks {
+    pub warnings: Vec<String>,
+    pub event: Option<Event>,
+    /// Its labels, if the namespace has AccessPolicies and none can guard this pod.
+    pub unguarded: Option<Arc<Labels>>,
+}
+
+/// `last` is what the pod of that name was last translated as.
+pub fn translate(
+    object: &objects::Pod,
+    last: Option<&Workload>,
+    site: &Site<'_>,
     scope: &Scope,
-    info: Option<&NamespaceInfo>,
-    fences: &Fences<'_>,
-    Notes { warnings, events, .. }: &mut Notes,
-) -> Vec<Workload> {
-    let mesh_only =
-        scope.namespace.as_ref().is_some_and(|namespace| plaintext::is_mesh_only(namespace, warnings));
-    if mesh_only && !scope.is_enrolled() {
-        warnings.push(
-            "the namespace is not enrolled, so its pods take plaintext although it is labelled mesh-only"
-                .into(),
-        );
-    }
-    let (mut foreign, mut workloads) = (Vec::new(), Vec::new());
-    for (info, (key, policy)) in
-        info.into_iter().flat_map(|info| surroundings.foreign.iter().map(move |each| (info, each)))
-    {
-        foreign.extend(policy.selectors(&info.labels).map(|selector| (key, selector)));
-    }
-    for object in scope.pods.values() {
-        let Some(mut pod) = workload(object, surroundings.nodes, scope.is_enrolled()) else { continue };
-        if let Some(info) = info.filter(|_| pod.enrolled) {
-            pod.fences = fences.of(object);
-            // In plaintext, a write would pass the fence and could claim any epoch.
-            let reason = mesh_only
-                .then_some(Reason::MeshOnly)
-                .or((!pod.fences.is_empty()).then_some(Reason::TenantRouting));
-            pod.plaintext = plaintext::rule(object, reason, &info.access, warnings).map(Box::new);
-            for (port, _) in &pod.fences {
-                if pod.plaintext.as_mut().is_some_and(|rule| rule.open_ports.remove(port)) {
-                    warnings.push(format!(
-                        "Pod {}: port {port} takes no plaintext, since its Service has tenantRouting",
-                        pod.name
-                    ));
-                }
-            }
-            pod.foreign_policy = foreign
-                .iter()
-                .find(|(_, selector)| selector.selects(&pod.labels))
-                .map(|(key, _)| key.to_string());
-            // Out of the mesh, a pod is back under the CNI's firewall. But one that has been encrypted, or that
-            // must refuse plaintext, would lose that: it stays, and is cut off.
-            let guarded = pod.plaintext.as_ref().is_some_and(|rule| rule.enforced);
-            if pod.foreign_policy.is_some() && !guarded && !was_enrolled(object, &pod, surroundings) {
-                (pod.enrolled, pod.plaintext) = (false, None);
-            }
-            if let Some((reason, message)) = foreign_policy_notice(&pod) {
-                warnings.push(format!("Pod {}: {message}", pod.name));
-                let key = Key { kind: Kind::Pod, namespace: info.name.clone(), name: pod.name.clone() };
-                events.push(Event::about(&key, Some(pod.pod.uid.clone()), reason, message));
+    frame: &Frame,
+    Remarks { warnings, event, unguarded }: &mut Remarks,
+) -> Option<Workload> {
+    let mut pod = workload(object, site.nodes, scope.is_enrolled())?;
+    let Some(info) = frame.info() else { return Some(pod) };
+    if pod.enrolled {
+        pod.fences = frame.fences.of(object, scope);
+        // In plaintext, a write would pass the fence and could claim any epoch.
+        let reason = frame
+            .is_mesh_only
+            .then_some(Reason::MeshOnly)
+            .or((!pod.fences.is_empty()).then_some(Reason::TenantRouting));
+        pod.plaintext = plaintext::rule(object, reason, &info.access, warnings).map(Box::new);
+        for (port, _) in &pod.fences {
+            if pod.plaintext.as_mut().is_some_and(|rule| rule.open_ports.remove(port)) {
+                warnings.push(format!(
+                    "Pod {}: port {port} takes no plaintext, since its Service has tenantRouting",
+                    pod.name
+                ));
             }
         }
-        workloads.push(pod);
+        let foreign = frame.foreign.iter().find(|(_, selector)| selector.selects(&pod.labels));
+        pod.foreign_policy = foreign.map(|(key, _)| key.to_string());
+        // Out of the mesh, a pod is back under the CNI's firewall. But one that has been encrypted, or that
+        // must refuse plaintext, would lose that: it stays, and is cut off.
+        let guarded = pod.plaintext.as_ref().is_some_and(|rule| rule.enforced);
+        let last = last.filter(|last| !site.has_pod_conditions && last.pod.uid == pod.pod.uid);
+        if pod.foreign_policy.is_some() && !guarded && !was_enrolled(object, last) {
+            (pod.enrolled, pod.plaintext) = (false, None);
+        }
+        if let Some((reason, message)) = foreign_policy_notice(&pod) {
+            warnings.push(format!("Pod {}: {message}", pod.name));
+            let key = Key { kind: Kind::Pod, namespace: info.name.clone(), name: pod.name.clone() };
+            *event = Some(Event::about(&key, Some(pod.pod.uid.clone()), reason, message));
+        }
     }
-    workloads
+    if pod.enrolled && !frame.marking.is_empty() {
+        pod.checks = slices::checks(object, scope, frame);
+    }
+    let is_outside = !pod.enrolled || matches!(object.status.conditions.captured, Some(Err(_)));
+    *unguarded = (is_outside && !info.access.is_empty()).then(|| pod.labels.clone());
+    Some(pod)
 }
 
 /// An Event's reason and message.
@@ -87,13 +87,10 @@ fn foreign_policy_notice(pod: &Workload) -> Option<(&'static str, String)> {
     ))
 }
 
-fn was_enrolled(object: &objects::Pod, pod: &Workload, surroundings: &Surroundings<'_>) -> bool {
+fn was_enrolled(object: &objects::Pod, last: Option<&Workload>) -> bool {
     let shown = object.status.conditions.captured.as_ref();
     shown.is_some_and(|state| !state.as_ref().is_err_and(|reason| reason.starts_with(Report::NOT_ENROLLED)))
-        || surroundings
-            .previous
-            .and_then(|previous| previous.workloads.get(&pod.pod.uid))
-            .is_some_and(|pod| pod.enrolled)
+        || last.is_some_and(|pod| pod.enrolled)
 }
 
 /// Why a pod stays out of the mesh though its namespace is enrolled, if it does.
@@ -118,12 +115,8 @@ fn workload(
     nodes: &BTreeMap<Name, objects::Node>,
     namespace_enrolled: bool,
 ) -> Option<Workload> {
-    let objects::Pod { metadata, spec, status } = object;
-    // A finished pod keeps its address in its status while a new pod has it.
-    if spec.host_network || matches!(status.phase.as_str(), "Succeeded" | "Failed") {
-        return None;
-    }
-    let node_name = spec.node_name.clone()?;
+    let objects::Pod { metadata, spec, .. } = object;
+    let node_name = spec.node_name.clone().filter(|_| object.is_workload())?;
     let node = nodes.get(&node_name);
     let account = spec.service_account_name.clone().or_else(|| spec.service_account.clone());
     let tcp_ports = spec
@@ -148,7 +141,7 @@ fn workload(
             .into(),
         },
         name: metadata.name.clone(),
-        ips: distinct(status.pod_ips.iter().map(|entry| entry.ip).chain([status.pod_ip])),
+        ips: Vec::from_iter(BTreeSet::from_iter(object.ips())),
         enrolled: namespace_enrolled && exclusion(object, nodes).is_none(),
         terminating: metadata.deletion_timestamp.is_some(),
         labels: Labels::from(&metadata.labels).into(),

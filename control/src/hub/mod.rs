@@ -1,11 +1,18 @@
 //! The current model, and the changes to it, for every session to follow.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod pace;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use causeway_model::{ClusterName, Delta, Export, Inventory, Mesh, Name, PodUid, Settings, Workload};
+use causeway_model::{
+    ClusterName, Delta, Export, Inventory, Mesh, Name, NodeName, PodUid, Settings, Workload,
+};
 use causeway_wire::channel::Encoded;
 use causeway_wire::control::FromController;
+use tokio::sync::broadcast::error::TryRecvError;
 use tokio::sync::{Notify, broadcast, watch};
 
 use crate::store::Trials;
@@ -20,6 +27,7 @@ pub struct Hub {
     /// The latest. All who ask while one is being made share the next.
     snapshot: watch::Sender<Option<Arc<Update>>>,
     snapshot_wanted: Notify,
+    round_wanted: Notify,
 }
 
 #[derive(Default)]
@@ -32,6 +40,8 @@ struct State {
     connected: BTreeSet<ClusterName>,
     /// This cluster, and each peer that has been heard from.
     clusters: BTreeMap<ClusterName, Inventory>,
+    /// Each wakes one node's followers.
+    bells: HashMap<NodeName, watch::Sender<()>>,
 }
 
 pub struct Update {
@@ -57,8 +67,15 @@ pub fn mesh_of(cluster: &ClusterName, snapshot: &Delta) -> Mesh {
 
 impl Hub {
     pub fn new(cluster: ClusterName) -> Self {
-        let (state, snapshot, snapshot_wanted) = Default::default();
-        Self { cluster, state, updates: broadcast::Sender::new(BACKLOG), snapshot, snapshot_wanted }
+        let (state, snapshot, snapshot_wanted, round_wanted) = Default::default();
+        Self {
+            cluster,
+            state,
+            updates: broadcast::Sender::new(BACKLOG),
+            snapshot,
+            snapshot_wanted,
+            round_wanted,
+        }
     }
 
     pub fn publish_local(&self, delta: Delta, trials: Trials) {
@@ -70,7 +87,7 @@ impl Hub {
         if delta.is_empty() && trials.is_none() {
             return;
         }
-        let delta = Arc::new(delta);
+        let (has_trials, delta) = (trials.is_some(), Arc::new(delta));
         let encoded = encode(&delta);
         // Sent under the lock, so that a new follower's snapshot and its updates neither overlap nor leave a gap.
         let mut state = self.lock();
@@ -79,9 +96,14 @@ impl Hub {
         let update =
             Arc::new(Update { version: state.version, delta, encoded, trials: state.trials.clone() });
         state.settings = update.delta.settings.clone().or(state.settings.take());
-        state.clusters.entry(cluster.clone()).or_default().apply(&update.delta);
+        let held = state.clusters.entry(cluster.clone()).or_default();
+        let some = pace::cannot_wait(&update.delta, held, *cluster == self.cluster).filter(|_| !has_trials);
+        held.apply(&update.delta);
         state.connected.insert(cluster.clone());
-        let _ = self.updates.send(update);
+        let _ = self.updates.send(update.clone());
+        let Some(nodes) = some else { return state.ring_all() };
+        nodes.into_iter().filter_map(|node| state.bells.get(node)).for_each(|bell| bell.send_replace(()));
+        self.round_wanted.notify_one();
     }
 
     pub fn workload(&self, uid: &PodUid) -> Option<Arc<Workload>> {
@@ -111,7 +133,26 @@ impl Hub {
     }
 
     pub fn follow(&self) -> Follower<'_> {
-        Follower { hub: self, updates: self.updates.subscribe(), progress: Progress::Lost }
+        Follower { hub: self, updates: self.updates.subscribe(), progress: Progress::Lost, bell: None }
+    }
+
+    /// The same, but the coming and going of pods may wait for the next round.
+    pub fn follow_for(&self, node: &NodeName) -> Follower<'_> {
+        let bell = Some(self.lock().bells.entry(node.clone()).or_default().subscribe());
+        Follower { bell, ..self.follow() }
+    }
+
+    /// The first change after a rest starts one at once.
+    pub async fn make_rounds(self: Arc<Self>) {
+        loop {
+            self.round_wanted.notified().await;
+            let nodes = {
+                let mut state = self.lock();
+                state.ring_all();
+                state.bells.len()
+            };
+            tokio::time::sleep(pace::rest_after_round(nodes)).await;
+        }
     }
 
     /// Followers get nothing until this runs.
@@ -143,6 +184,10 @@ impl Hub {
 }
 
 impl State {
+    fn ring_all(&mut self) {
+        self.bells.retain(|_, bell| bell.send(()).is_ok());
+    }
+
     fn model(&self) -> Delta {
         let replaces = self.clusters.keys().cloned().collect();
         let mut model = Delta { replaces, settings: self.settings.clone(), ..Delta::default() };
@@ -155,6 +200,7 @@ pub struct Follower<'a> {
     hub: &'a Hub,
     updates: broadcast::Receiver<Arc<Update>>,
     progress: Progress,
+    bell: Option<watch::Receiver<()>>,
 }
 
 /// Each with a version.
@@ -184,9 +230,9 @@ impl Follower<'_> {
                         .wait_for(|latest| latest.as_ref().is_some_and(|one| one.version >= version));
                     fresh.await.ok().and_then(|latest| latest.clone())
                 }
-                Progress::Has(version) => match self.updates.recv().await {
-                    Ok(update) if update.version <= version => continue,
-                    received => received.ok(),
+                Progress::Has(version) => match self.receive().await {
+                    Some(update) if update.version <= version => continue,
+                    received => received,
                 },
             };
             self.progress = update.as_ref().map_or(Progress::Lost, |update| Progress::Has(update.version));
@@ -195,45 +241,15 @@ impl Follower<'_> {
             }
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use futures_util::FutureExt;
-
-    use super::*;
-
-    fn change(hub: &Hub, namespace: &str) {
-        let settings =
-            Settings { enrolled_namespaces: [namespace.parse().unwrap()].into(), ..Settings::default() };
-        hub.publish_local(Delta { settings: Some(settings.into()), ..Delta::default() }, Trials::new());
-    }
-
-    /// Whether it is a snapshot, and which change it shows.
-    fn heard(follower: &mut Follower<'_>) -> Option<(bool, String)> {
-        let Update { delta, .. } = &*follower.next().now_or_never()?;
-        Some((!delta.replaces.is_empty(), delta.settings.as_ref()?.enrolled_namespaces.first()?.to_string()))
-    }
-
-    #[test]
-    fn followers_share_a_snapshot_that_is_no_older_than_they_are() {
-        let hub = Hub::new("uksouth".parse().unwrap());
-        change(&hub, "a");
-        hub.refresh_snapshot();
-        change(&hub, "b");
-        let (mut one, mut other) = (hub.follow(), hub.follow());
-        assert_eq!(heard(&mut one), None);
-        change(&hub, "c");
-        assert_eq!(heard(&mut other), None);
-        hub.refresh_snapshot();
-        change(&hub, "d");
-        let [first, second] = [&mut one, &mut other].map(|follower| follower.next().now_or_never().unwrap());
-        assert!(Arc::ptr_eq(&first, &second) && first.version == 3);
-        assert_eq!((heard(&mut one), heard(&mut one)), (Some((false, "d".into())), None));
-
-        (0..=BACKLOG).for_each(|number| change(&hub, &format!("n{number}")));
-        assert_eq!(heard(&mut one), None);
-        hub.refresh_snapshot();
-        assert_eq!(heard(&mut one), Some((true, format!("n{BACKLOG}"))));
+    /// `None` if it has fallen behind.
+    async fn receive(&mut self) -> Option<Arc<Update>> {
+        let Some(bell) = &mut self.bell else { return self.updates.recv().await.ok() };
+        loop {
+            match self.updates.try_recv() {
+                Err(TryRecvError::Empty) => bell.changed().await.ok()?,
+                received => return received.ok(),
+            }
+        }
     }
 }

@@ -1,0 +1,156 @@
+//! A real API server for the first cluster. Objects go straight into its etcd, so that they keep the UIDs and
+//! statuses that no kubelet is here to give them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
+use std::net::TcpStream;
+
+use anyhow::{Context, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use causeway_lab::{Daemon, Host, Process, eventually, output, path};
+use serde_json::{Value, json};
+
+use crate::world::CLUSTERS;
+
+const SERVER: &str = "https://127.0.0.1:6443";
+const ETCD: &str = "127.0.0.1:2379";
+const NAMESPACE: &str = "causeway-system";
+const CRDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/causeway/crds");
+/// etcd's limit.
+const IN_ONE_TRANSACTION: usize = 128;
+
+pub struct ApiServer {
+    host: Host,
+    admin_token: String,
+    /// What each group of objects was last, by key.
+    written: HashMap<String, BTreeMap<String, String>>,
+    _programs: [Process; 2],
+}
+
+impl ApiServer {
+    /// On the controller's loopback. The controller is started again, to follow it.
+    pub fn start(controller: &mut Daemon) -> anyhow::Result<Self> {
+        let (host, dir) = (controller.host.clone(), path("kubernetes").display().to_string());
+        let admin_token = format!("{:032x}", fastrand::u128(..));
+        std::fs::create_dir(&dir)?;
+        std::fs::write(format!("{dir}/tokens"), format!("{admin_token},admin,admin,system:masters\n"))?;
+        output(host.command("openssl").args(format!("genrsa -out {dir}/sa.key 2048").split(' ')))?;
+        let programs = [
+            host.spawn("etcd", ["--data-dir", &format!("{dir}/etcd")])?,
+            host.spawn(
+                "kube-apiserver",
+                format!(
+                    "--etcd-servers http://{ETCD} --cert-dir {dir} --token-auth-file {dir}/tokens --authorization-mode RBAC \
+                     --service-cluster-ip-range 10.96.0.0/16 --service-account-issuer {SERVER} \
+                     --service-account-key-file {dir}/sa.key --service-account-signing-key-file {dir}/sa.key"
+                )
+                .split(' '),
+            )?,
+        ];
+        let server = Self { host, admin_token, written: HashMap::new(), _programs: programs };
+        eventually("the API server", || server.kubectl("get --raw /readyz"))?;
+        let ca = path(CLUSTERS[0]).join("ca");
+        for line in [
+            format!("create namespace {NAMESPACE}"),
+            "create serviceaccount causeway-proxy".into(),
+            "create serviceaccount causeway-control".into(),
+            format!(
+                "create clusterrolebinding control --clusterrole cluster-admin --serviceaccount {NAMESPACE}:causeway-control"
+            ),
+            format!("create secret generic causeway-ca --from-file {}", ca.display()),
+            format!("create --filename {CRDS}"),
+            "wait crd --all --for condition=Established".into(),
+        ] {
+            server.kubectl(&line)?;
+        }
+        // An account's requests are queued and limited, as an administrator's are not.
+        let config = json!({
+            "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {"server": SERVER, "insecure-skip-tls-verify": true}}],
+            "users": [{"name": "c", "user": {"token": server.kubectl("create token causeway-control")?.trim()}}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
+        });
+        std::fs::write(format!("{dir}/config"), config.to_string())?;
+
+        for flag in ["--ca", "--manifests", "--node-tokens"] {
+            let at = controller.args.iter().position(|arg| arg == flag).context(flag)?;
+            controller.args.drain(at..at + 2);
+        }
+        let binary = std::mem::replace(&mut controller.binary, "env".into());
+        controller.args.splice(..0, [format!("KUBECONFIG={dir}/config").into(), binary.into()]);
+        controller.start()?;
+        controller.await_log("controller ready", 1).map(|()| server)
+    }
+
+    /// Puts these in place of the last group of that name.
+    pub fn write(&mut self, group: &str, objects: Vec<String>) -> anyhow::Result<()> {
+        let new: BTreeMap<_, _> =
+            objects.into_iter().map(|json| Ok((key(&json)?, json))).collect::<anyhow::Result<_>>()?;
+        let (old, encode) =
+            (self.written.remove(group).unwrap_or_default(), |text| BASE64_STANDARD.encode(text));
+        let deletions = old.keys().filter(|key| !new.contains_key(*key));
+        let puts = new.iter().filter(|(key, json)| old.get(*key) != Some(json));
+        let steps: Vec<_> = deletions
+            .map(|key| json!({"requestDeleteRange": {"key": encode(key)}}))
+            .chain(puts.map(|(key, json)| json!({"requestPut": {"key": encode(key), "value": encode(json)}})))
+            .collect();
+        for steps in steps.chunks(IN_ONE_TRANSACTION) {
+            let (mut etcd, body) =
+                (self.host.run(|| TcpStream::connect(ETCD))?, json!({"success": steps}).to_string());
+            let request = format!("POST /v3/kv/txn HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+            etcd.write_all(request.as_bytes())?;
+            let answer = io::read_to_string(etcd)?;
+            ensure!(answer.starts_with("HTTP/1.0 200"), "etcd answered {answer}");
+        }
+        self.written.insert(group.into(), new);
+        Ok(())
+    }
+
+    /// Gives the node a proxy's pod, and returns a token that is bound to it.
+    pub fn token(&mut self, node: &str) -> anyhow::Result<String> {
+        let (name, uid) = (format!("proxy-{node}"), format!("{:032x}", fastrand::u128(..)));
+        let spec = json!({"nodeName": node, "hostNetwork": true, "serviceAccountName": "causeway-proxy"});
+        let metadata = json!({"name": name, "namespace": NAMESPACE, "uid": uid});
+        self.write(
+            &name,
+            vec![json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}).to_string()],
+        )?;
+        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": name});
+        let request = json!({"spec": {"audiences": ["causeway.mesh"], "boundObjectRef": bound}});
+        let answer = output(
+            self.host
+                .command("curl")
+                .args([
+                    "--insecure",
+                    "--noproxy",
+                    "*",
+                    "--fail-with-body",
+                    "--oauth2-bearer",
+                    &self.admin_token,
+                ])
+                .args(["--json", &request.to_string()])
+                .arg(format!("{SERVER}/api/v1/namespaces/{NAMESPACE}/serviceaccounts/causeway-proxy/token")),
+        )?;
+        Ok(serde_json::from_str::<Value>(&answer)?["status"]["token"].as_str().context("no token")?.into())
+    }
+
+    fn kubectl(&self, line: &str) -> anyhow::Result<String> {
+        let access = format!(
+            "--kubeconfig /dev/null --server {SERVER} --insecure-skip-tls-verify --token {} --namespace {NAMESPACE} --cache-dir {}",
+            self.admin_token,
+            path("kubernetes/cache").display()
+        );
+        output(self.host.command("kubectl").args(access.split(' ')).args(line.split(' ')))
+    }
+}
+
+fn key(json: &str) -> anyhow::Result<String> {
+    let object: Value = serde_json::from_str(json)?;
+    let folder = match object["kind"].as_str().context("no kind")? {
+        "Node" => "minions".into(),
+        "Service" => "services/specs".into(),
+        kind => format!("{}s", kind.to_lowercase()),
+    };
+    let names = ["namespace", "name"].map(|field| object["metadata"][field].as_str());
+    Ok(names.into_iter().flatten().fold(format!("/registry/{folder}"), |key, name| format!("{key}/{name}")))
+}
