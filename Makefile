@@ -27,8 +27,10 @@ test:
 	cargo test --locked --workspace -- --test-threads $$(($$(nproc) + 1))
 	tests/kube/run.sh
 
-test-kernel: build
-	scripts/setup.sh demo test kernel
+# Optimised, for an emulator's sake, and not static, since one test preloads a false clock.
+test-kernel:
+	scripts/setup.sh build demo test kernel
+	cargo build --locked --profile $(PROFILE) --package causeway
 	scripts/test-kernel.sh "$(KERNEL)" $(BINARY) $(TESTS)
 
 lint:

@@ -16,8 +16,6 @@ const SERVER: &str = "https://127.0.0.1:6443";
 const ETCD: &str = "127.0.0.1:2379";
 const NAMESPACE: &str = "causeway-system";
 const CRDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../charts/causeway/crds");
-/// etcd's limit.
-const IN_ONE_TRANSACTION: usize = 128;
 
 pub struct ApiServer {
     host: Host,
@@ -88,20 +86,13 @@ impl ApiServer {
             objects.into_iter().map(|json| Ok((key(&json)?, json))).collect::<anyhow::Result<_>>()?;
         let (old, encode) =
             (self.written.remove(group).unwrap_or_default(), |text| BASE64_STANDARD.encode(text));
-        let deletions = old.keys().filter(|key| !new.contains_key(*key));
+        let gone = old.keys().filter(|key| !new.contains_key(*key));
         let puts = new.iter().filter(|(key, json)| old.get(*key) != Some(json));
-        let steps: Vec<_> = deletions
-            .map(|key| json!({"requestDeleteRange": {"key": encode(key)}}))
-            .chain(puts.map(|(key, json)| json!({"requestPut": {"key": encode(key), "value": encode(json)}})))
-            .collect();
-        for steps in steps.chunks(IN_ONE_TRANSACTION) {
-            let (mut etcd, body) =
-                (self.host.run(|| TcpStream::connect(ETCD))?, json!({"success": steps}).to_string());
-            let request = format!("POST /v3/kv/txn HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len());
-            etcd.write_all(request.as_bytes())?;
-            let answer = io::read_to_string(etcd)?;
-            ensure!(answer.starts_with("HTTP/1.0 200"), "etcd answered {answer}");
-        }
+        // One at a time, since a watch that resumes expects each to have a revision of its own.
+        let mut steps = gone
+            .map(|key| ("deleterange", json!({"key": encode(key)})))
+            .chain(puts.map(|(key, json)| ("put", json!({"key": encode(key), "value": encode(json)}))));
+        self.host.run(|| steps.try_for_each(|(verb, body)| tell_etcd(verb, &body.to_string())))?;
         self.written.insert(group.into(), new);
         Ok(())
     }
@@ -142,6 +133,16 @@ impl ApiServer {
         );
         output(self.host.command("kubectl").args(access.split(' ')).args(line.split(' ')))
     }
+}
+
+fn tell_etcd(verb: &str, body: &str) -> anyhow::Result<()> {
+    let mut etcd = TcpStream::connect(ETCD)?;
+    etcd.write_all(
+        format!("POST /v3/kv/{verb} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+    )?;
+    let answer = io::read_to_string(etcd)?;
+    ensure!(answer.starts_with("HTTP/1.0 200"), "etcd answered {answer}");
+    Ok(())
 }
 
 fn key(json: &str) -> anyhow::Result<String> {
