@@ -29,6 +29,7 @@ test:
 
 # Optimised, for an emulator's sake, and not static, since one test preloads a false clock.
 test-kernel:
+	$(if $(wildcard $(KERNEL)),,$(error set KERNEL to a kernel image))
 	scripts/setup.sh build demo test kernel
 	cargo build --locked --profile $(PROFILE) --package causeway
 	scripts/test-kernel.sh "$(KERNEL)" $(BINARY) $(TESTS)
@@ -48,7 +49,7 @@ BENCH := CHART=$(abspath $(TARGET))/failover.svg CAUSEWAY=$(abspath $(BINARY)) Z
 BENCHES := peers failover upgrade sharing scale
 
 bench: build
-	scripts/setup.sh demo bench $(if $(filter kubernetes,$(BENCH_SOURCE)),kube)
+	scripts/setup.sh demo bench $(if $(filter kubernetes,$(BENCH_SOURCE)),api-server)
 	$(BENCH) $(addprefix --bench ,$(BENCHES))
 
 soak: build

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|image|demo|test|kernel|kube|bench|lint ...
+# usage: setup.sh build|image|demo|test|kernel|kube|api-server|bench|lint ...
 # Installs whatever is missing for each purpose, on Debian or Ubuntu.
 set -euo pipefail -o noglob
 tools=$HOME/.cache/causeway
@@ -19,6 +19,7 @@ declare -A needs=(
             iptables:iptables conntrack:conntrack busybox:busybox-static tcpdump:tcpdump jq:jq git:git prometheus:prometheus
             sysctl:procps dig:bind9-dnsutils redis-server:redis-server /usr/lib/python3/dist-packages/grpc:python3-grpcio
             openssl:openssl pip3:python3-pip"
+    [api-server]="etcd:etcd-server"
     [bench]="nginx:nginx-light iperf3:iperf3 wrk:wrk h2load:nghttp2-client haproxy:haproxy openssl:openssl pip3:python3-pip"
     [lint]="shellcheck:shellcheck git:git pip3:python3-pip"
 )
@@ -47,7 +48,9 @@ fi
 
 # conda NAME PACKAGE...: installs from conda-forge into a folder of that name.
 conda() {
-    [[ -d $tools/$1/bin ]] || micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:2}"
+    [[ ! -d $tools/$1/bin ]] || return 0
+    present micromamba || { echo "Install micromamba: $1 comes from conda-forge" >&2; exit 1; }
+    micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:2}"
 }
 
 # pypi NAME PACKAGE...: the same from PyPI.
@@ -55,8 +58,11 @@ pypi() {
     [[ -d $tools/$1 ]] || pip3 install --quiet --no-compile --no-warn-conflicts --target "$tools/$1" "${@:2}"
 }
 
-if [[ " $* " == *" kube "* ]]; then
+if [[ " $* " == *" kube "* || " $* " == *" api-server "* ]]; then
     conda kubernetes kubernetes-{server,node,client}=1.34.3 kubernetes-helm=4.2.0 coredns=1.8.4
+fi
+
+if [[ " $* " == *" kube "* ]]; then
     conda helm3 kubernetes-helm=3
     conda grpcurl grpcurl=1.9
     pypi schemas cloudcoil==0.6.0 cloudcoil-models-cert-manager==1.17.1.0 cloudcoil-models-prometheus-operator==0.80.1.0

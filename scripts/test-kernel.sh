@@ -12,11 +12,21 @@ executable() { jq -r --arg name "$1" 'select(.target.name == $name).executable /
 tests=$(executable lab) tested=$(executable causeway)
 disk=${tested%/*/*}/tmp
 
+[[ $("$tests" --list "$@") == *": test"* ]] || { echo "No test matches: $*" >&2; exit 1; }
+
+# A file, since the kernel's command line is short.
+commands=$(mktemp)
+trap 'rm "$commands"' EXIT
+cat >"$commands" <<SCRIPT
 # The tests know one path for the binary, and one for a folder that is not on a tmpfs.
-commands="mount --bind ${binary@Q} ${tested@Q} && mount -t ramfs disk ${disk@Q} &&
-    ulimit -n 20000 && uname -sr && ${tests@Q} ${*@Q}"
+mount --bind ${binary@Q} ${tested@Q}
+mount -t ramfs disk ${disk@Q}
+ulimit -n 20000
+uname -sr
+${tests@Q} ${*@Q}
+SCRIPT
 
 read -ra options <<<"${VNG_OPTIONS:-}"
 PATH=$HOME/.cache/causeway/virtme-ng/bin:$PATH vng --run "$kernel" --user root --cpus 2 --memory 8G --force-9p \
     --append rootflags=version=9p2000.L,trans=virtio,access=any,msize=524288,cache=loose \
-    "${options[@]}" --exec "$commands" </dev/null
+    "${options[@]}" --exec "bash -e $commands" </dev/null

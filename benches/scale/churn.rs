@@ -13,7 +13,7 @@ use crate::world::{NAMESPACES, NODES, WIDE, partner};
 use crate::{Mesh, PATIENCE, Table, id, node, wait};
 
 const CHANGES: usize = 100;
-const AT_REST: Duration = Duration::from_secs(10);
+const AT_REST: Duration = Duration::from_secs(5);
 /// For each replacement a second, where they are in proportion.
 const NODES_TO_A_CHANGE: usize = 20;
 
@@ -49,10 +49,13 @@ fn metered<T>(home: &Cluster, work: impl FnOnce() -> T) -> anyhow::Result<(T, Us
     Ok((result, [0, 1].map(|which| after[which] - before[which]), started.elapsed()))
 }
 
-/// The share of a core that each takes while nothing changes.
+/// The share of a core that each takes while nothing changes. Work left over from before would raise it, and so
+/// make a change look cheap: hence the lesser of two.
 fn at_rest(home: &Cluster) -> anyhow::Result<[f64; 2]> {
-    let ((), cpu, time) = metered(home, || sleep(AT_REST))?;
-    Ok(cpu.map(|cpu| cpu.div_duration_f64(time)))
+    let sample =
+        || metered(home, || sleep(AT_REST)).map(|((), cpu, time)| cpu.map(|cpu| cpu.div_duration_f64(time)));
+    let (first, second) = (sample()?, sample()?);
+    Ok([0, 1].map(|which| first[which].min(second[which])))
 }
 
 impl Mesh {
@@ -90,6 +93,10 @@ impl Mesh {
         let count = CHANGES.max(10 * churn.per_second);
         let (delays, cpu, time) = metered(home, || self.change_while(churn, |made| made < count))?;
         let each = [0, 1].map(|which| cpu[which].saturating_sub(time.mul_f64(idle[which])) / count as u32);
+        ensure!(
+            time < Duration::from_secs((count / churn.per_second + 2) as u64),
+            "the changes fell behind their rate"
+        );
         ensure!(!each.contains(&Duration::ZERO), "it was not at rest beforehand");
         Ok((delays?, each))
     }
@@ -98,8 +105,12 @@ impl Mesh {
     pub fn cost_of_size(&mut self, home: &mut Cluster, table: &mut Table) -> anyhow::Result<()> {
         ensure!(self.fleet.size.load(SeqCst) == NODES, "more proxies are connected");
         let idle = at_rest(home)?;
+        table.put(
+            "With 100 proxies, the controller and a proxy at rest",
+            format!("{:.1}%, {:.1}%", idle[0] * 100.0, idle[1] * 100.0),
+        );
         let [controller, proxy] = self.cost(STEADY, home, idle)?.1;
-        table.put_flat("With 100 proxies, a change's CPU in the controller", controller);
+        table.put_flat("A change's CPU in the controller", controller);
         table.put_flat("And in a proxy", proxy);
         let [controller, proxy] = self.cost(IN_WIDE, home, idle)?.1;
         table.put_flat("In the Service on every node: the controller's", controller);

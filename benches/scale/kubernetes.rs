@@ -75,7 +75,8 @@ impl ApiServer {
             controller.args.drain(at..at + 2);
         }
         let binary = std::mem::replace(&mut controller.binary, "env".into());
-        controller.args.splice(..0, [format!("KUBECONFIG={dir}/config").into(), binary.into()]);
+        let environment = ["--ignore-environment".into(), format!("KUBECONFIG={dir}/config").into()];
+        controller.args.splice(..0, environment.into_iter().chain([binary.into()]));
         controller.start()?;
         controller.await_log("controller ready", 1).map(|()| server)
     }

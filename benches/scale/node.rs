@@ -11,13 +11,17 @@ use causeway_lab::programs::{ask, nginx};
 use causeway_lab::{Cluster, ENROLLED, Host, Pod, PodSpec, eventually, output, usage};
 
 use crate::far_ends::ANSWER;
-use crate::world::{PORT, WIDE, service_ip};
+use crate::world::{PORT, REPLICAS, WIDE, service_ip};
 use crate::{Table, id, megabytes};
 
 const PODS: usize = 250;
 /// Each has its own identity, and calls so many small Services and the one that is on every node.
 pub const CALLERS: usize = 50;
 pub const SERVICES_EACH: usize = 4;
+/// A caller may use a small Service's pods in both of its clusters, and 32 of a large one's.
+const MOST_TUNNELS: usize = CALLERS * (SERVICES_EACH * 2 * REPLICAS + 32);
+/// A second: the 50 that a proxy allows itself, and room for timing.
+const MOST_PROBES: u64 = 60;
 /// Every tunnel is pinged within it.
 const AT_REST: Duration = Duration::from_secs(30);
 
@@ -94,14 +98,13 @@ fn count_tunnels(home: &Cluster, pods: &[Pod], table: &mut Table) -> anyhow::Res
     let (before, cpu) = (sent(&proxy.host)?, usage::cpu(id(proxy)?)?);
     sleep(AT_REST);
     let [probes, packets] =
-        [0, 1].map(|which| sent(&proxy.host).map(|now| (now[which] - before[which]) / AT_REST.as_secs()));
+        sent(&proxy.host).map(|now| [0, 1].map(|which| (now[which] - before[which]) / AT_REST.as_secs()))?;
     let cpu = (usage::cpu(id(proxy)?)? - cpu).div_duration_f64(AT_REST);
     let tunnels = output(proxy.host.command("ss").args("-Htn state established dport = :15443".split(' ')))?;
     table.put("Tunnels from that node", tunnels.lines().count());
-    table.put(
-        "At rest it sends probes, and packets of any kind, a second",
-        format!("{}, {}", probes?, packets?),
-    );
+    table.expect("tunnels within their bound", tunnels.lines().count() <= MOST_TUNNELS);
+    table.expect("probes within their bound", probes <= MOST_PROBES);
+    table.put("At rest it sends probes, and packets of any kind, a second", format!("{probes}, {packets}"));
     table.put(
         "Its proxy then takes",
         format!("{}, {:.1}% of a core", megabytes(proxy, "VmRSS")?, cpu * 100.0),

@@ -157,13 +157,19 @@ impl Mesh {
         caller.ips.iter().copied().find(fits).or_else(claimed).filter(fits)
     }
 
-    fn remote_source(&self, caller: &Party, call: &Call) -> Result<IpAddr, Reason> {
+    fn remote_source(&self, caller: &Party, call: &Call) -> Result<IpAddr, Unadmitted> {
         let peer = self.settings().peer(&caller.cluster).ok_or(Reason::NotAPeer)?;
-        let routes = call.service.as_ref().and_then(|service| self.routes(service));
-        match routes.is_some_and(|routes| routes.exports(&call.to, call.port, &caller.cluster)) {
+        let service = call.service.as_ref().ok_or(Reason::NotExported)?;
+        // The caller's node hears last that a pod has left.
+        let has_left = || self.workload(&call.to).is_none_or(|pod| pod.terminating);
+        match self.routes(service).is_some_and(|routes| routes.exports(&call.to, call.port, &caller.cluster))
+        {
             true if call.ipv6 => Ok(crate::stand_in::embed(peer.source).into()),
             true => Ok(peer.source.into()),
-            false => Err(Reason::NotExported),
+            false if has_left() && self.is_exported(service, call.port, &caller.cluster) => {
+                Err(Unadmitted::UnknownCallee)
+            }
+            false => Err(Reason::NotExported.into()),
         }
     }
 }
@@ -179,7 +185,7 @@ mod tests {
         change: impl FnOnce(&mut Party, &mut Identity, &mut Call),
     ) -> Result<String, Unadmitted> {
         let mut mesh = mesh(vec![Slice { audience, ..slice("home", &[("cart", Readiness::Ready)]) }]);
-        let starting = Workload { ips: Vec::new(), ..workload("new", "10.244.1.4", true) };
+        let starting = Workload { ips: [].into(), ..workload("new", "10.244.1.4", true) };
         put_workloads(
             &mut mesh,
             [workload("cart", "10.244.1.2", true), workload("web", "10.244.1.3", true), starting],
@@ -257,6 +263,11 @@ mod tests {
         assert_eq!(from("east", Audience::AllPeers, |call| call.port = 22), denied);
         assert_eq!(from("east", Audience::AllPeers, |call| call.service = None), denied);
         assert_eq!(from("east", Audience::AllPeers, |call| call.to = pod("web").uid), denied);
+        let to_gone = |audience| from("east", audience, |call| call.to = pod("gone").uid);
+        assert_eq!(
+            [Audience::AllPeers, Audience::Nobody].map(to_gone),
+            [Err(Unadmitted::UnknownCallee), denied]
+        );
     }
 
     #[test]

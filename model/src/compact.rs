@@ -64,8 +64,10 @@ pub(crate) fn labels<'de, D: Deserializer<'de>>(from: D) -> Result<Arc<Labels>, 
     Labels::deserialize(from).map(|labels| LABELS.share(&labels, || labels.clone().into()))
 }
 
-pub(crate) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Vec<T>, D::Error> {
-    Vec::deserialize(from).map(exact)
+pub(crate) fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>, L: From<Vec<T>> + AsRef<[T]>>(
+    from: D,
+) -> Result<L, D::Error> {
+    Vec::deserialize(from).map(|list| exact(list).into())
 }
 
 /// An allocator may leave a block where it is when asked to shrink it, so this moves out of it.

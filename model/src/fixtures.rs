@@ -13,15 +13,15 @@ pub fn workload(name: &str, ip: &str, enrolled: bool) -> Workload {
     Workload {
         pod: pod(name),
         name: name.parse().unwrap(),
-        ips: vec![ip.parse().unwrap()],
+        ips: [ip.parse().unwrap()].into(),
         enrolled,
         terminating: false,
         labels: Arc::default(),
-        named_ports: Vec::new(),
+        named_ports: [].into(),
         plaintext: None,
         foreign_policy: None,
-        checks: Vec::new(),
-        fences: Vec::new(),
+        checks: [].into(),
+        fences: [].into(),
     }
 }
 

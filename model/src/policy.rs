@@ -187,10 +187,10 @@ impl Mesh {
 
     fn unless_cut_off(&self, pod: &Workload) -> Result<(), Denial> {
         let unreadable =
-            self.namespace(&pod.pod.identity.namespace).and_then(|namespace| namespace.unreadable.as_ref());
-        let doubt = pod.foreign_policy.as_ref().map(|policy| (Reason::ForeignPolicy, policy));
+            self.namespace(&pod.pod.identity.namespace).and_then(|namespace| namespace.unreadable.as_deref());
+        let doubt = pod.foreign_policy.as_deref().map(|policy| (Reason::ForeignPolicy, policy));
         let doubt = doubt.or(unreadable.map(|policy| (Reason::NewerPolicy, policy)));
-        doubt.map_or(Ok(()), |(reason, policy)| Err(Denial { reason, policy: policy.clone() }))
+        doubt.map_or(Ok(()), |(reason, policy)| Err(Denial { reason, policy: policy.into() }))
     }
 
     pub(crate) fn is_egress_isolated(&self, pod: &Workload) -> bool {

@@ -115,31 +115,31 @@ pub struct Pod {
     pub node: Arc<Node>,
 }
 
-/// A scheduled pod of this cluster that has its own network and has not finished.
+/// A scheduled pod of this cluster that has its own network and has not finished. Every node holds them all, so it is kept small.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
     pub pod: Pod,
     pub name: Name,
     #[serde(deserialize_with = "compact::list")]
-    pub ips: Vec<IpAddr>,
+    pub ips: Box<[IpAddr]>,
     pub enrolled: bool,
     pub terminating: bool,
     #[serde(deserialize_with = "compact::labels")]
     pub labels: Arc<Labels>,
     /// TCP ports only.
     #[serde(deserialize_with = "compact::list")]
-    pub named_ports: Vec<(String, u16)>,
+    pub named_ports: Box<[(String, u16)]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plaintext: Option<Box<PlaintextRule>>,
     /// A policy that the mesh cannot evaluate, and that could restrict this pod. That has kept it out of the
     /// mesh or, if it is enrolled, cuts it off there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub foreign_policy: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub checks: Vec<HealthCheck>,
+    pub foreign_policy: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub checks: Box<[HealthCheck]>,
     /// Its ports that serve a Service with `tenantRouting`.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub fences: Vec<(u16, Arc<TenantRouting>)>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub fences: Box<[(u16, Arc<TenantRouting>)]>,
 }
 
 impl Workload {

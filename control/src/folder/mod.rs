@@ -30,6 +30,8 @@ pub struct Folder {
     /// Changed while the folder was last being read.
     touched: Vec<PathBuf>,
     rescanned: Instant,
+    /// The last rescan failed, so a rewritten file could get ahead of a new one.
+    is_behind: bool,
     /// The files that define each object.
     homes: BTreeMap<Key, BTreeSet<Arc<Path>>>,
     /// What the store may be behind on.
@@ -63,7 +65,8 @@ impl Folder {
         let watch = Watch::new(&dir).with_context(context)?;
         let found = list(&dir).with_context(context)?;
         let (files, touched, homes, changed) = Default::default();
-        let mut folder = Self { dir, watch, files, touched, rescanned: Instant::now(), homes, changed };
+        let mut folder =
+            Self { dir, watch, files, touched, rescanned: Instant::now(), is_behind: false, homes, changed };
         for (path, stamp) in found {
             folder.take_up(&path, read(&path)?).stamp = Some(stamp);
         }
@@ -101,11 +104,12 @@ impl Folder {
     /// Returns whether anything may have changed.
     fn reload(&mut self, touched: &BTreeSet<PathBuf>) -> io::Result<bool> {
         let (mut found, gone) = match self.rewritten(touched) {
-            Some(found) if self.rescanned.elapsed() < RESCAN => (found, Vec::new()),
+            Some(found) if !self.is_behind && self.rescanned.elapsed() < RESCAN => (found, Vec::new()),
             _ => {
-                self.rescanned = Instant::now();
+                (self.rescanned, self.is_behind) = (Instant::now(), true);
                 self.watch.follow(&self.dir).map_err(io::Error::other)?;
                 let found = list(&self.dir)?;
+                self.is_behind = false;
                 let gone = self.files.keys().filter(|path| !found.contains_key(*path)).cloned().collect();
                 (found, gone)
             }

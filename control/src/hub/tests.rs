@@ -75,17 +75,28 @@ async fn only_other_nodes_pods_and_endpoints_wait_for_a_round() {
     let enrolled = "{apiVersion: v1, kind: Namespace, metadata: {name: default, labels: {causeway.mesh/enabled: 'true'}}}";
     hearing.recv().await.unwrap();
 
+    let relabelled =
+        |name, labels| pod(name, "n1").replace("metadata: {", &format!("metadata: {{labels: {labels}, "));
+    let finished = |manifest: String| manifest.replace("spec:", "status: {phase: Failed}, spec:");
+    let outside = relabelled("d", "{causeway.mesh/enabled: 'false'}");
+
     // Each change, and the milliseconds until it is heard.
     let changes = [
         (enrolled.into(), 0),
         (pod("a", "n1"), 0),
         (pod("b", "n1"), 200),
         (service("*"), 0),
-        (slice(&["a"]), 200),
+        (slice(&[]), 200),
+        (slice(&["a"]), 0),
         (pod("c", "here"), 0),
         (slice(&["a", "c"]), 0),
         (slice(&["a", "b", "c"]), 200),
         (service("eastus2"), 0),
+        (relabelled("a", "{role: admin}"), 0),
+        (finished(pod("b", "n1")), 200),
+        (outside.clone(), 200),
+        (finished(outside), 0),
+        (slice(&["a"]).replace(r#"service-name":"cart"#, r#"service-name":"other"#), 0),
     ];
     for (manifest, delay) in changes {
         let made = Instant::now();

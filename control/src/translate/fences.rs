@@ -34,7 +34,7 @@ impl Fences {
     }
 
     /// It goes by the selector too, so that a pod is fenced before any slice lists it.
-    pub fn of(&self, pod: &objects::Pod, scope: &Scope) -> Vec<(u16, Arc<TenantRouting>)> {
+    pub fn of(&self, pod: &objects::Pod, scope: &Scope) -> Box<[(u16, Arc<TenantRouting>)]> {
         let (mut ports, slices) =
             (BTreeMap::new(), LazyCell::new(|| Vec::from_iter(scope.slices.at(pod.links()))));
         for (service, routing) in &self.0 {

@@ -49,7 +49,7 @@ pub fn translate(
             }
         }
         let foreign = frame.foreign.iter().find(|(_, selector)| selector.selects(&pod.labels));
-        pod.foreign_policy = foreign.map(|(key, _)| key.to_string());
+        pod.foreign_policy = foreign.map(|(key, _)| key.to_string().into());
         // Out of the mesh, a pod is back under the CNI's firewall. But one that has been encrypted, or that
         // must refuse plaintext, would lose that: it stays, and is cut off.
         let guarded = pod.plaintext.as_ref().is_some_and(|rule| rule.enforced);
@@ -64,7 +64,7 @@ pub fn translate(
         }
     }
     if pod.enrolled && !frame.marking.is_empty() {
-        pod.checks = slices::checks(object, scope, frame);
+        pod.checks = slices::checks(object, scope, frame).into();
     }
     let is_outside = !pod.enrolled || matches!(object.status.conditions.captured, Some(Err(_)));
     *unguarded = (is_outside && !info.access.is_empty()).then(|| pod.labels.clone());
@@ -141,14 +141,14 @@ fn workload(
             .into(),
         },
         name: metadata.name.clone(),
-        ips: Vec::from_iter(BTreeSet::from_iter(object.ips())),
+        ips: BTreeSet::from_iter(object.ips()).into_iter().collect(),
         enrolled: namespace_enrolled && exclusion(object, nodes).is_none(),
         terminating: metadata.deletion_timestamp.is_some(),
         labels: Labels::from(&metadata.labels).into(),
         named_ports: tcp_ports.filter_map(|port| Some((port.name.clone()?, port.container_port))).collect(),
         plaintext: None,
         foreign_policy: None,
-        checks: Vec::new(),
-        fences: Vec::new(),
+        checks: [].into(),
+        fences: [].into(),
     })
 }

@@ -18,6 +18,8 @@ use self::survey::{Candidate, TierView};
 use crate::route::{Member, Nearness, SUBSET, Tier};
 use crate::{ClusterName, Place, Route, Target};
 
+/// How long news of a pod may take to reach every node. One that has not heard by then may have no controller.
+const NEWS: Duration = Duration::from_secs(1);
 const DEFAULT_PENDING: u32 = 100;
 /// Retries that may be made at once, those earned each second, and those earned by each connection.
 const RETRY_BUDGET: (f32, f32, f32) = (100.0, 10.0, 0.2);
@@ -69,6 +71,8 @@ pub struct Search {
     pub prefers: Option<u64>,
     /// What its own cluster denies is not an outage, to be got around in another.
     pub denied_at_home: bool,
+    /// When a node of its own cluster first said that it has not heard of the caller. That is no outage either.
+    pub too_early_since: Option<Instant>,
     /// See [`Health::record`].
     pub owes_a_retry: bool,
 }
@@ -105,6 +109,7 @@ impl Search {
             bound_to: None,
             prefers: None,
             denied_at_home: false,
+            too_early_since: None,
             owes_a_retry: false,
         }
     }
@@ -244,13 +249,15 @@ impl Balancer {
         let in_split =
             |tier: &Tier| traffic.split.iter().any(|(region, weight)| *region == tier.region && *weight > 0);
         order.sort_by_key(|index| (Some(*index) != drawn, !in_split(views[*index].tier)));
+        let stays_home =
+            search.denied_at_home || search.too_early_since.is_some_and(|at| now.instant < at + NEWS);
         order.retain(|index| {
             let tier = views[*index].tier;
             // An evacuation never takes away the last endpoints, even in Manual mode.
             let in_region = !traffic.manual
                 || views[*index].open < 1.0
                 || tier.region == views[drawn.unwrap_or(0)].tier.region;
-            in_region && !(tier.remote && search.denied_at_home)
+            in_region && !(tier.remote && stays_home)
         });
         let (open, evacuated): (Vec<_>, Vec<_>) = order.iter().partition(|index| views[**index].open > 0.0);
 

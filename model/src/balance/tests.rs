@@ -519,3 +519,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_new_caller_waits_a_second_for_its_own_cluster_to_hear_of_it() {
+    let mut world = World::even(Traffic::default(), 1);
+    let mut search = world.search();
+    assert_eq!(world.pick(&mut search).unwrap().0, "h0");
+    search.too_early_since = Some(world.now.instant);
+    assert_eq!(world.pick(&mut search).unwrap_err(), "Nothing");
+    world.pass(SECOND);
+    assert_ne!(world.pick(&mut search).unwrap().0, "h0");
+}

@@ -70,7 +70,7 @@ impl Mesh {
             is_partial: false,
             namespaces: Indexed::new(|_| Vec::new()),
             nodes: Indexed::new(|node| node.addresses.clone()),
-            workloads: Indexed::new(|workload| workload.ips.clone()),
+            workloads: Indexed::new(|workload| workload.ips.to_vec()),
             services: Indexed::new(|service| [&service.cluster_ips[..], &service.shared_ips].concat()),
             imports: Indexed::new(|import| import.ip.into_iter().map(IpAddr::V4).collect()),
             slices: Map::default(),

@@ -232,6 +232,9 @@ pub async fn pick<R: Reach>(
         let at_home = !matches!(target, Target::Pod { cluster, .. } if cluster != mesh.cluster());
         search.denied_at_home |=
             at_home && matches!(latest, Failure::Denied | Failure::Refused(Refusal::Denied));
+        if at_home && matches!(latest, Failure::Refused(Refusal::TooEarly)) {
+            search.too_early_since.get_or_insert(Instant::now().into());
+        }
         match latest {
             Failure::MaybeDelivered | Failure::Settled => return Err(latest),
             _ if started.elapsed() > if last_resort { HOLD } else { SEARCH_PATIENCE } => return Err(latest),
