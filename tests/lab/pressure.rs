@@ -46,7 +46,10 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
         // Each reads fast at first, so that its window has grown by the time it stalls.
         let read = |mut stream: &std::net::TcpStream, blocks| {
             let mut got = vec![0; block.len()];
-            (0..blocks).for_each(|_| assert!(stream.read_exact(&mut got).is_ok() && got == *block));
+            for _ in 0..blocks {
+                stream.read_exact(&mut got).unwrap();
+                assert!(got == *block, "wrong bytes");
+            }
         };
         let stalled = (0..100)
             .map(|_| connect(&web, (service, FIREHOSE)).inspect(|stream| read(stream, 64)))
