@@ -92,13 +92,14 @@ impl Mesh {
     fn cost(&mut self, churn: Churn, home: &Cluster, idle: [f64; 2]) -> anyhow::Result<(Vec<Duration>, Use)> {
         let count = CHANGES.max(10 * churn.per_second);
         let (delays, cpu, time) = metered(home, || self.change_while(churn, |made| made < count))?;
+        let delays = delays?;
         let each = [0, 1].map(|which| cpu[which].saturating_sub(time.mul_f64(idle[which])) / count as u32);
         ensure!(
             time < Duration::from_secs((count / churn.per_second + 2) as u64),
             "the changes fell behind their rate"
         );
         ensure!(!each.contains(&Duration::ZERO), "it was not at rest beforehand");
-        Ok((delays?, each))
+        Ok((delays, each))
     }
 
     /// While only the first block's proxies are connected, so that only the model's size differs.

@@ -117,6 +117,18 @@ impl Mesh {
         })
     }
 
+    /// What to tell a caller whom the pod itself refused. News of a terminating pod's successor may be on its way.
+    pub fn explain_refusal(&self, call: &Call, refusal: Refusal) -> Refusal {
+        match refusal {
+            Refusal::Closed if call.service.is_some() && self.has_left(&call.to) => Refusal::Unavailable,
+            other => other,
+        }
+    }
+
+    fn has_left(&self, pod: &PodUid) -> bool {
+        self.workload(pod).is_none_or(|pod| pod.terminating)
+    }
+
     /// Why connections that were let through must now be closed, if they must. Pods may leave a Service, or
     /// the mesh, and keep theirs.
     pub fn review(&self, flow @ Flow { caller, callee, call, fenced }: &Flow) -> Result<(), Denial> {
@@ -160,13 +172,12 @@ impl Mesh {
     fn remote_source(&self, caller: &Party, call: &Call) -> Result<IpAddr, Unadmitted> {
         let peer = self.settings().peer(&caller.cluster).ok_or(Reason::NotAPeer)?;
         let service = call.service.as_ref().ok_or(Reason::NotExported)?;
-        // The caller's node hears last that a pod has left.
-        let has_left = || self.workload(&call.to).is_none_or(|pod| pod.terminating);
         match self.routes(service).is_some_and(|routes| routes.exports(&call.to, call.port, &caller.cluster))
         {
             true if call.ipv6 => Ok(crate::stand_in::embed(peer.source).into()),
             true => Ok(peer.source.into()),
-            false if has_left() && self.is_exported(service, call.port, &caller.cluster) => {
+            // The caller's node hears last that a pod has left.
+            false if self.has_left(&call.to) && self.is_exported(service, call.port, &caller.cluster) => {
                 Err(Unadmitted::UnknownCallee)
             }
             false => Err(Reason::NotExported.into()),

@@ -181,7 +181,8 @@ pub async fn deliver(
     let pod = node.pods.load().get(&flow.call.to).cloned().ok_or(Refusal::Unavailable)?;
     let (source, ip) = (permit.source(), pod.capture.ip(flow.call.ipv6).ok_or(Refusal::Closed)?);
     let to = SocketAddr::new(ip, permit.port());
-    let app = dial(&pod, source, to, has_spoken && !permit.fenced).await?;
+    let dialled = dial(&pod, source, to, has_spoken && !permit.fenced).await;
+    let app = dialled.map_err(|refusal| node.mesh.load().explain_refusal(&flow.call, refusal))?;
     if permit.fenced {
         let app = Box::pin(http::interpose(worker, &pod, app, (source, to), callers)).await?;
         return Ok((app, node.flows.permit(node, &Flow { fenced: true, ..flow.clone() }, mesh)));

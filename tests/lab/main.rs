@@ -18,6 +18,7 @@ mod families;
 mod grpc;
 mod http;
 mod intruder;
+mod late_news;
 mod limits;
 mod link;
 mod long_link;

@@ -102,7 +102,7 @@ impl Hub {
         state.connected.insert(cluster.clone());
         let _ = self.updates.send(update.clone());
         let Some(nodes) = some else { return state.ring_all() };
-        nodes.into_iter().filter_map(|node| state.bells.get(node)).for_each(|bell| bell.send_replace(()));
+        nodes.iter().filter_map(|node| state.bells.get(node)).for_each(|bell| bell.send_replace(()));
         self.round_wanted.notify_one();
     }
 

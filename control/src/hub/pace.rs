@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use causeway_model::{Backend, Delta, Inventory, NodeName, Pod, Readiness, Resource, Slice, Workload};
+use causeway_model::{Backend, Delta, Inventory, NodeName, PodUid, Readiness, Resource, Slice, Workload};
 
 /// For each node.
 const REST: Duration = Duration::from_micros(200);
@@ -16,13 +16,10 @@ pub fn rest_after_round(nodes: usize) -> Duration {
 }
 
 /// The nodes that must hear of a change to `held` at once, or `None` if all must.
-pub fn cannot_wait<'a>(delta: &'a Delta, held: &Inventory, is_local: bool) -> Option<Vec<&'a NodeName>> {
-    // Who may call a pod, and whether in plaintext, follows from these.
+pub fn cannot_wait(delta: &Delta, held: &Inventory, is_local: bool) -> Option<Vec<NodeName>> {
     let is_altered = |pod: &Arc<Workload>| {
-        let earlier = held.workloads.get(pod.key());
-        earlier.is_some_and(|earlier| (earlier.enrolled, &earlier.labels) != (pod.enrolled, &pod.labels))
+        held.workloads.get(pod.key()).is_some_and(|earlier| alters_access(earlier, pod))
     };
-    // Its address would go on being called in plaintext when an enrolled pod has it.
     let was_outside = |uid| held.workloads.get(uid).is_some_and(|pod| !pod.enrolled);
     if !delta.is_churn()
         || !delta.slices.remove.is_empty()
@@ -40,13 +37,19 @@ pub fn cannot_wait<'a>(delta: &'a Delta, held: &Inventory, is_local: bool) -> Op
         if starts_serving || earlier.is_some_and(|earlier| terms(earlier) != terms(slice)) {
             return None;
         }
-        // Peers hear of it at once, and its node denies their calls until it has too.
-        let listed: HashSet<_> = earlier.into_iter().flat_map(|it| pods(it)).map(|pod| &pod.uid).collect();
-        nodes.extend(
-            pods(slice).filter(|pod| is_local && !listed.contains(&pod.uid)).map(|pod| &pod.node.name),
-        );
+        // A pod's node lets peers call it for as long as it is listed, and peers hear of that at once.
+        let before: HashSet<_> = earlier.into_iter().flat_map(|it| pods(it)).collect();
+        let after: HashSet<_> = pods(slice).collect();
+        nodes.extend(before.symmetric_difference(&after).filter(|_| is_local).map(|(_, node)| *node));
     }
-    Some(nodes)
+    Some(nodes.into_iter().cloned().collect())
+}
+
+/// Who may call a pod follows from its labels. An address that an unenrolled pod gives up, here or by ending, would
+/// go on being called in plaintext when an enrolled pod has it.
+fn alters_access(earlier: &Workload, pod: &Workload) -> bool {
+    (earlier.enrolled, &earlier.labels) != (pod.enrolled, &pod.labels)
+        || (!earlier.enrolled && earlier.ips.iter().any(|ip| !pod.ips.contains(ip)))
 }
 
 /// What an operator decides, such as who may call.
@@ -60,9 +63,9 @@ fn is_ready(slice: &Slice) -> bool {
     slice.endpoints.iter().any(|endpoint| endpoint.readiness == Readiness::Ready)
 }
 
-fn pods(slice: &Slice) -> impl Iterator<Item = &Pod> {
+fn pods(slice: &Slice) -> impl Iterator<Item = (&PodUid, &NodeName)> {
     slice.endpoints.iter().filter_map(|endpoint| match &endpoint.backend {
-        Backend::Enrolled(pod) => Some(pod),
+        Backend::Enrolled(pod) => Some((&pod.uid, &pod.node.name)),
         Backend::Address(_) => None,
     })
 }

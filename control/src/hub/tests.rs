@@ -52,7 +52,8 @@ async fn only_other_nodes_pods_and_endpoints_wait_for_a_round() {
         let mut follower = shared.follow_for(&"here".parse().unwrap());
         while heard.send(follower.next().map(|_| Instant::now()).await).is_ok() {}
     });
-    let mut store = Store::new("uksouth".parse().unwrap(), vec![], Default::default(), None);
+    let ranges = crate::Ranges { pods: vec!["10.0.0.0/24".parse().unwrap()], services: vec![] };
+    let mut store = Store::new("uksouth".parse().unwrap(), vec![], ranges, None);
     let mut apply = |manifest: &str| {
         parse(manifest.as_bytes()).unwrap().into_iter().for_each(|object| store.put(object));
         hub.publish_local(store.delta(), Trials::new());
@@ -78,6 +79,8 @@ async fn only_other_nodes_pods_and_endpoints_wait_for_a_round() {
     let relabelled =
         |name, labels| pod(name, "n1").replace("metadata: {", &format!("metadata: {{labels: {labels}, "));
     let finished = |manifest: String| manifest.replace("spec:", "status: {phase: Failed}, spec:");
+    let at =
+        |ip, manifest: &str| manifest.replace("spec:", &format!("status: {{podIPs: [{{ip: {ip}}}]}}, spec:"));
     let outside = relabelled("d", "{causeway.mesh/enabled: 'false'}");
 
     // Each change, and the milliseconds until it is heard.
@@ -91,11 +94,17 @@ async fn only_other_nodes_pods_and_endpoints_wait_for_a_round() {
         (pod("c", "here"), 0),
         (slice(&["a", "c"]), 0),
         (slice(&["a", "b", "c"]), 200),
+        (slice(&["a", "b"]), 0),
+        (slice(&["a"]), 200),
         (service("eastus2"), 0),
         (relabelled("a", "{role: admin}"), 0),
         (finished(pod("b", "n1")), 200),
         (outside.clone(), 200),
+        (at("10.0.0.7", &outside), 200),
+        (at("10.0.0.8", &outside), 0),
         (finished(outside), 0),
+        (at("10.0.0.7", &pod("e", "n1")), 200),
+        (at("10.0.0.8", &pod("e", "n1")), 200),
         (slice(&["a"]).replace(r#"service-name":"cart"#, r#"service-name":"other"#), 0),
     ];
     for (manifest, delay) in changes {

@@ -71,8 +71,9 @@ pub struct Search {
     pub prefers: Option<u64>,
     /// What its own cluster denies is not an outage, to be got around in another.
     pub denied_at_home: bool,
-    /// When a node of its own cluster first said that it has not heard of the caller. That is no outage either.
-    pub too_early_since: Option<Instant>,
+    /// See [`Self::came_too_early`]: when it first did, and whether it has since it last started over.
+    too_early_since: Option<Instant>,
+    is_too_early: bool,
     /// See [`Health::record`].
     pub owes_a_retry: bool,
 }
@@ -110,6 +111,7 @@ impl Search {
             prefers: None,
             denied_at_home: false,
             too_early_since: None,
+            is_too_early: false,
             owes_a_retry: false,
         }
     }
@@ -117,7 +119,19 @@ impl Search {
     /// Every host may be tried again. Returns true if none has been tried before: one connection that waits for
     /// news must not count as many errors.
     pub fn start_over(&mut self) -> bool {
+        self.is_too_early = false;
         self.tried.drain(..).count() == 0
+    }
+
+    /// A node of its own cluster has not heard of the caller. That is no outage, so for a while it is better to
+    /// start over than to go far, or to a host that is unwell.
+    pub fn came_too_early(&mut self, now: Instant) {
+        self.too_early_since.get_or_insert(now);
+        self.is_too_early = true;
+    }
+
+    fn awaits_news(&self, now: Instant) -> bool {
+        self.is_too_early && self.too_early_since.is_some_and(|since| now < since + NEWS)
     }
 
     /// A rule that sends a Service's requests to another must not take them where its own could not go.
@@ -249,8 +263,8 @@ impl Balancer {
         let in_split =
             |tier: &Tier| traffic.split.iter().any(|(region, weight)| *region == tier.region && *weight > 0);
         order.sort_by_key(|index| (Some(*index) != drawn, !in_split(views[*index].tier)));
-        let stays_home =
-            search.denied_at_home || search.too_early_since.is_some_and(|at| now.instant < at + NEWS);
+        let awaits_news = search.awaits_news(now.instant);
+        let stays_home = search.denied_at_home || awaits_news;
         order.retain(|index| {
             let tier = views[*index].tier;
             // An evacuation never takes away the last endpoints, even in Manual mode.
@@ -290,7 +304,7 @@ impl Balancer {
             }
         }
         order.sort_unstable();
-        match thorough {
+        match thorough && !awaits_news {
             true => self.last_resort(
                 route,
                 &order.iter().map(|index| views[*index].tier).collect::<Vec<_>>(),

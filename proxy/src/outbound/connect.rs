@@ -233,7 +233,7 @@ pub async fn pick<R: Reach>(
         search.denied_at_home |=
             at_home && matches!(latest, Failure::Denied | Failure::Refused(Refusal::Denied));
         if at_home && matches!(latest, Failure::Refused(Refusal::TooEarly)) {
-            search.too_early_since.get_or_insert(Instant::now().into());
+            search.came_too_early(Instant::now().into());
         }
         match latest {
             Failure::MaybeDelivered | Failure::Settled => return Err(latest),

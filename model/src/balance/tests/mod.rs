@@ -405,8 +405,31 @@ fn a_new_caller_waits_a_second_for_its_own_cluster_to_hear_of_it() {
     let mut world = World::even(Traffic::default(), 1);
     let mut search = world.search();
     assert_eq!(world.pick(&mut search).unwrap().0, "h0");
-    search.too_early_since = Some(world.now.instant);
+    search.came_too_early(world.now.instant);
     assert_eq!(world.pick(&mut search).unwrap_err(), "Nothing");
     world.pass(SECOND);
     assert_ne!(world.pick(&mut search).unwrap().0, "h0");
+}
+
+#[test]
+fn a_new_caller_that_has_been_heard_of_fails_over_at_once() {
+    let mut world = World::even(Traffic::default(), 1);
+    let mut search = world.search();
+    world.pick(&mut search).unwrap();
+    search.came_too_early(world.now.instant);
+    search.start_over();
+    assert_eq!(world.pick(&mut search).unwrap().0, "h0");
+    assert_ne!(world.pick(&mut search).unwrap().0, "h0");
+}
+
+#[test]
+fn a_new_caller_waits_for_news_before_it_takes_a_last_resort() {
+    let mut world = World::new(Traffic::default(), vec![slice("home", &[("h0", Ready), ("silent", Ready)])]);
+    world.wires.suspect.insert('s');
+    let mut search = world.search();
+    assert_eq!(world.pick(&mut search).unwrap().0, "h0");
+    search.came_too_early(world.now.instant);
+    assert_eq!(world.pick(&mut search).unwrap_err(), "Nothing");
+    world.pass(SECOND);
+    assert_eq!(world.pick(&mut search).unwrap().0, "silent");
 }
