@@ -1,7 +1,6 @@
 //! Simulated proxies. Each has a real session with the controller and reads all that it is sent, but keeps no model.
 
 use std::collections::{BTreeSet, HashMap};
-use std::convert::Infallible;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -80,7 +79,7 @@ impl Fleet {
         greeting: &[u8],
         requests: &[u8],
         in_step: &mut bool,
-    ) -> anyhow::Result<Infallible> {
+    ) -> anyhow::Result<!> {
         let (socket, expect) =
             (CONTROLLER.parse::<Address>()?.connect().await?, Expect::new(roots, |_| true));
         let handshake = tls::connect(socket, "control.causeway".into(), NODE_ALPN, None, expect);
@@ -96,7 +95,7 @@ impl Fleet {
         mut output: impl AsyncWrite + Unpin,
         greeting: &[u8],
         requests: &[u8],
-    ) -> anyhow::Result<Infallible> {
+    ) -> anyhow::Result<!> {
         let (mut renew, mut next) = (self.renew.subscribe(), greeting);
         loop {
             output.write_all(next).await?;
@@ -105,7 +104,7 @@ impl Fleet {
         }
     }
 
-    async fn listen(&self, input: impl AsyncRead + Unpin, in_step: &mut bool) -> anyhow::Result<Infallible> {
+    async fn listen(&self, input: impl AsyncRead + Unpin, in_step: &mut bool) -> anyhow::Result<!> {
         let (mut input, marker) = (BufReader::with_capacity(16 << 10, input), format!(r#""uid":"{CHANGE}"#));
         loop {
             let (length, mut bytes) = (input.read_u32().await?, Vec::new());

@@ -6,12 +6,12 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 
-use futures_util::TryStreamExt;
+use futures_util::{Stream, TryStreamExt};
+use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteScope,
 };
-use rtnetlink::packet_route::rule::{RuleAttribute, RuleUidRange};
-use rtnetlink::{Handle, RuleAddRequest};
+use rtnetlink::packet_route::rule::{RuleMessage, RuleUidRange};
 
 use crate::context;
 use crate::routing::{self, FAMILIES, done, route, with_handle};
@@ -24,18 +24,20 @@ pub(crate) const TTL: u32 = 255;
 /// Returns the address that probes of `pod` come from. It is harmless to repeat.
 pub(crate) fn mark(pod: IpAddr) -> io::Result<IpAddr> {
     with_handle(async |handle| {
+        let (mut route, prefix) = (route(pod), if pod.is_ipv4() { 32 } else { 128 });
+        route.header.destination_prefix_length = prefix;
         // As anyone but root, to find the network's own route.
-        let mut route = route(pod);
-        route.header.destination_prefix_length = if pod.is_ipv4() { 32 } else { 128 };
-        route.attributes = vec![RouteAttribute::Destination(pod.into()), RouteAttribute::Uid(1)];
-        let usual = list(&handle, route.clone()).await?.pop().unwrap_or_default().attributes;
+        let mut question = RouteMessageBuilder::<IpAddr>::new().destination_prefix(pod, prefix).build();
+        question.attributes.push(RouteAttribute::Uid(1));
+        let answers = handle.route().lookup(question).map_err(io::Error::other)?.execute();
+        let usual = list(answers).await?.pop().unwrap_or_default().attributes;
 
         let source = usual.iter().find_map(|each| {
             if let RouteAttribute::PrefSource(source) = each { ip_of(source) } else { None }
         });
         let source = source.ok_or_else(|| io::Error::other("the node has no address to reach it from"))?;
         match usual.iter().any(|each| matches!(each, RouteAttribute::Gateway(_))) {
-            true => route.header.flags = RouteFlags::Onlink,
+            true => route.header.flags = RouteFlags::OnLink,
             false => route.header.scope = RouteScope::Link,
         }
         let way = usual.into_iter().filter(|each| {
@@ -44,11 +46,13 @@ pub(crate) fn mark(pod: IpAddr) -> io::Result<IpAddr> {
                 RouteAttribute::Oif(_) | RouteAttribute::Gateway(_) | RouteAttribute::PrefSource(_)
             )
         });
-        route
-            .attributes
-            .splice(1.., way.chain(OURS).chain([RouteAttribute::Metrics(vec![RouteMetric::Hoplimit(TTL)])]));
-        done(handle.route().add(route).replace().execute().await)?;
-        done(rule(&handle, pod).execute().await).map(|()| source)
+        let own = [
+            RouteAttribute::Destination(pod.into()),
+            RouteAttribute::Metrics(vec![RouteMetric::HopLimit(TTL)]),
+        ];
+        route.attributes = way.chain(OURS).chain(own).collect();
+        done(handle.route().replace(route).execute().await)?;
+        done(handle.rule().add(rule(pod)).execute().await).map(|()| source)
     })
     .map_err(context(format_args!("cannot route the kubelet's probes to {pod}")))
 }
@@ -60,21 +64,19 @@ pub fn keep_probe_routes(pods: &BTreeSet<IpAddr>) -> io::Result<()> {
         OURS.iter().all(|ours| route.attributes.contains(ours)) && !route.attributes.iter().any(wanted)
     };
     with_handle(async |handle| {
-        for route in list(&handle, RouteMessage::default()).await?.into_iter().filter(is_stale) {
+        for route in list(handle.route().dump().execute()).await?.into_iter().filter(is_stale) {
             done(handle.route().del(route).execute().await)?;
         }
         for any in FAMILIES.into_iter().filter(|any| !pods.iter().any(|ip| ip.is_ipv4() == any.is_ipv4())) {
-            done(handle.rule().del(rule(&handle, any).message_mut().clone()).execute().await)?;
+            done(handle.rule().del(rule(any)).execute().await)?;
         }
         Ok(())
     })
     .map_err(context("cannot remove the routes for the kubelet's probes"))
 }
 
-fn rule(handle: &Handle, like: IpAddr) -> RuleAddRequest {
-    let mut rule = routing::rule(handle, like, TABLE).input_interface("lo");
-    rule.message_mut().attributes.push(RuleAttribute::UidRange(RuleUidRange { start: 0, end: 0 }));
-    rule
+fn rule(like: IpAddr) -> RuleMessage {
+    routing::rule(like, TABLE).input_interface("lo").uid_range(RuleUidRange::new(0, 0)).build()
 }
 
 fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
@@ -85,6 +87,8 @@ fn ip_of(address: &RouteAddress) -> Option<IpAddr> {
     }
 }
 
-async fn list(handle: &Handle, question: RouteMessage) -> io::Result<Vec<RouteMessage>> {
-    handle.route().get(question).execute().try_collect().await.map_err(io::Error::other)
+async fn list(
+    routes: impl Stream<Item = Result<RouteMessage, rtnetlink::Error>>,
+) -> io::Result<Vec<RouteMessage>> {
+    routes.try_collect().await.map_err(io::Error::other)
 }

@@ -5,8 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use nix::libc;
 use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteScope, RouteType};
-use rtnetlink::packet_route::rule::RuleAction;
-use rtnetlink::{Handle, RouteMessageBuilder, RuleAddRequest};
+use rtnetlink::{Handle, RouteMessageBuilder, RuleMessageBuilder};
 
 use crate::rules::INWARD;
 
@@ -22,14 +21,14 @@ pub(crate) const FAMILIES: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAdd
 pub(crate) fn set(present: bool, families: impl IntoIterator<Item = IpAddr>) -> io::Result<()> {
     with_handle(async |handle| {
         for like in families {
-            let (mut route, mut rule) = (route(like), rule(&handle, like, TABLE).fw_mark(INWARD));
+            let (mut route, rule) = (route(like), rule(like, TABLE).fw_mark(INWARD).build());
             (route.header.kind, route.header.scope) = (RouteType::Local, RouteScope::Host);
             route.attributes = vec![RouteAttribute::Oif(LOOPBACK), RouteAttribute::Table(TABLE)];
             if present {
                 done(handle.route().add(route).execute().await)?;
-                done(rule.execute().await)?;
+                done(handle.rule().add(rule).execute().await)?;
             } else {
-                done(handle.rule().del(rule.message_mut().clone()).execute().await)?;
+                done(handle.rule().del(rule).execute().await)?;
                 done(handle.route().del(route).execute().await)?;
             }
         }
@@ -39,15 +38,15 @@ pub(crate) fn set(present: bool, families: impl IntoIterator<Item = IpAddr>) -> 
 
 pub(crate) fn route(like: IpAddr) -> RouteMessage {
     if like.is_ipv4() {
-        RouteMessageBuilder::<Ipv4Addr>::new().build()
+        RouteMessageBuilder::<Ipv4Addr>::new_static().build()
     } else {
-        RouteMessageBuilder::<Ipv6Addr>::new().build()
+        RouteMessageBuilder::<Ipv6Addr>::new_static().build()
     }
 }
 
-pub(crate) fn rule(handle: &Handle, like: IpAddr, table: u32) -> RuleAddRequest {
-    let mut rule = handle.rule().add().priority(PRIORITY).action(RuleAction::ToTable).table_id(table);
-    rule.message_mut().header.family = route(like).header.address_family;
+pub(crate) fn rule(like: IpAddr, table: u32) -> RuleMessageBuilder<IpAddr> {
+    let mut rule = RuleMessageBuilder::<IpAddr>::new().priority(PRIORITY).table_id(table);
+    rule.get_mut().header.family = route(like).header.address_family;
     rule
 }
 
@@ -64,7 +63,7 @@ pub(crate) fn done(result: Result<(), rtnetlink::Error>) -> io::Result<()> {
     // A kernel without IPv6 has nothing of it to remove.
     let already = [libc::EEXIST, libc::ENOENT, libc::ESRCH, libc::EAFNOSUPPORT, libc::EOPNOTSUPP];
     match result {
-        Err(rtnetlink::Error::NetlinkError(error)) if already.contains(&-error.raw_code()) => Ok(()),
+        Err(rtnetlink::Error::NetlinkError(error)) if already.contains(&-error.code) => Ok(()),
         other => other.map_err(|error| io::Error::other(format!("cannot change a policy route: {error}"))),
     }
 }

@@ -117,6 +117,6 @@ fn entry(line: &str) -> Option<Entry> {
         .or(<[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from))
         .ok()?;
     let port = |hex| u16::from_str_radix(hex, 16).ok();
-    let remote = Some(SocketAddr::new(ip.to_canonical(), port(remote.1)?)).filter(|_| !ip.is_unspecified());
+    let remote = (!ip.is_unspecified()).then_some(SocketAddr::new(ip.to_canonical(), port(remote.1)?));
     Some(Entry { port: port(local.1)?, remote, state: u8::from_str_radix(state, 16).ok()? })
 }

@@ -2,7 +2,6 @@
 //! passed on to another peer.
 
 use std::collections::{HashMap, HashSet};
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -35,7 +34,7 @@ pub async fn import(controller: Arc<Controller>, config: PeerConfig) {
     }
 }
 
-async fn listen_to(controller: &Controller, config: &PeerConfig) -> anyhow::Result<Infallible> {
+async fn listen_to(controller: &Controller, config: &PeerConfig) -> anyhow::Result<!> {
     let (peer, socket) = (&config.peer.name, config.address.connect().await?);
     let authority = controller.authority();
     let own = authority.ca.controller_svid(SystemTime::now())?;
@@ -124,7 +123,7 @@ pub async fn export(
     controller: &Controller,
     peer: &ClusterName,
     mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     let (mut updates, mut known) = (controller.hub.follow(), Known::default());
     loop {
         tokio::select! {

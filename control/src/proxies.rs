@@ -1,7 +1,6 @@
 //! A session with one node's proxy, or with a gateway.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -28,7 +27,7 @@ pub async fn identify(
     is_gateway: bool,
 ) -> anyhow::Result<NodeName> {
     let Hello { node, token } = channel.receive().await?;
-    if let Err(error) = authenticate(controller, Some(&node).filter(|_| !is_gateway), &token).await {
+    if let Err(error) = authenticate(controller, (!is_gateway).then_some(&node), &token).await {
         let claim =
             if is_gateway { "this is a gateway".into() } else { format!("this proxy runs on node {node}") };
         let rejected = Some(format!("the token does not prove that {claim}"));
@@ -42,7 +41,7 @@ pub async fn serve(
     controller: &Arc<Controller>,
     node: NodeName,
     channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     tracing::info!(%node, "proxy connected");
 
     let (reports, latest) = watch::channel(None);
@@ -55,7 +54,7 @@ pub async fn serve(
 pub async fn serve_gateway(
     controller: &Controller,
     mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     let (mut updates, mut authority) = (controller.hub.follow(), follow_authority(controller));
     loop {
         tokio::select! {
@@ -76,9 +75,9 @@ async fn pass_on(
     controller: &Controller,
     node: &NodeName,
     mut reports: watch::Receiver<Option<Report>>,
-) -> Infallible {
+) -> ! {
     if let Cluster::Kubernetes(api) = &controller.cluster {
-        return kubernetes::reflect(controller, api, node, reports).await;
+        kubernetes::reflect(controller, api, node, reports).await
     }
     while reports.changed().await.is_ok() {
         let failing = reports.borrow().as_ref().map(|report| report.failing.clone()).unwrap_or_default();
@@ -93,7 +92,7 @@ async fn converse(
     node: &NodeName,
     mut channel: Channel<impl AsyncRead + AsyncWrite + Unpin>,
     reports: watch::Sender<Option<Report>>,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     let (mut updates, mut authority, mut orders) =
         (controller.hub.follow_for(node), follow_authority(controller), Orders::new(controller, node));
     let (witness, mut trials) = (controller.witness(), Vec::new());

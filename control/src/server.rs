@@ -1,7 +1,6 @@
 //! The controller's one port, for proxies and peers alike.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -106,10 +105,7 @@ async fn greet(controller: &Controller, socket: TcpStream) -> anyhow::Result<Opt
     Ok(Some((Caller::Peer(peer.cluster.parse()?), Some(peer.lineage), Channel::new(stream, SMALL))))
 }
 
-async fn session(
-    controller: &Arc<Controller>,
-    (caller, lineage, channel): Greeted,
-) -> anyhow::Result<Infallible> {
+async fn session(controller: &Arc<Controller>, (caller, lineage, channel): Greeted) -> anyhow::Result<!> {
     let _open = controller.sessions.open(&caller)?;
     match caller {
         Caller::Proxy(node) => proxies::serve(controller, node, channel).await,

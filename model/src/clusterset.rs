@@ -188,7 +188,7 @@ impl Mesh {
                     .find(|port| port.name == name && port.protocol.eq_ignore_ascii_case(protocol))?
                     .port;
                 let per_pod = members.filter_map(|member| {
-                    let port = member.slice.target_port(port).or(Some(port).filter(|_| protocol != "tcp"))?;
+                    let port = member.slice.target_port(port).or((protocol != "tcp").then_some(port))?;
                     Some(Record::Service {
                         port,
                         target: format!("{}.{}.{domain}", member.hostname, member.slice.key.cluster),

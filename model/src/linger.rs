@@ -74,6 +74,8 @@ impl Linger {
 
 #[cfg(test)]
 mod tests {
+    use std::assert_matches;
+
     use super::*;
 
     const LIMIT: Duration = Duration::from_micros(50);
@@ -91,12 +93,12 @@ mod tests {
 
     #[test]
     fn it_lingers_only_where_work_has_been_coming_soon() {
-        assert!(matches!(outcomes(|_| 20), (980.., 0)));
-        assert!(matches!(outcomes(|turn| [20, 500][turn % 2]), (480.., 0)));
+        assert_matches!(outcomes(|_| 20), (980.., 0));
+        assert_matches!(outcomes(|turn| [20, 500][turn % 2]), (480.., 0));
         assert_eq!(outcomes(|_| 500), (0, 0));
-        assert!(matches!(outcomes(|_| 70), (0, ..120)));
+        assert_matches!(outcomes(|_| 70), (0, ..120));
         let mut random = fastrand::Rng::with_seed(1);
-        assert!(matches!(outcomes(|_| random.u64(..300)), (_, ..20)));
+        assert_matches!(outcomes(|_| random.u64(..300)), (_, ..20));
     }
 
     #[test]

@@ -90,12 +90,16 @@ name!(ClusterName, "cluster name", LABEL);
 name!(Namespace, "namespace", LABEL);
 name!(
     /// The name of any Kubernetes object.
-    Name, "name", SUBDOMAIN
+    Name,
+    "name",
+    SUBDOMAIN
 );
 name!(NodeName, "node name", SUBDOMAIN);
 name!(
     /// What identifies a pod. Its IP does not: clusters share ranges, and addresses are reused.
-    PodUid, "pod UID", UID
+    PodUid,
+    "pod UID",
+    UID
 );
 
 impl From<Name> for NodeName {

@@ -1,7 +1,6 @@
 //! The session with the controller. Traffic never waits for it: when it ends, the last model stays.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -106,7 +105,7 @@ async fn session(
     report: &mut watch::Receiver<Option<Report>>,
     testimony: &mut watch::Receiver<Testimony>,
     credentials: &mut Credentials,
-) -> anyhow::Result<Infallible> {
+) -> anyhow::Result<!> {
     let mut channel = connect(&node.config.access, &node.trust, NODE_ALPN, &node.config.node).await?;
     credentials.reconnected(SystemTime::now());
     report.mark_changed();

@@ -1,7 +1,6 @@
 //! The region's health, for a global load balancer. It has a thread of its own, so no load on the node makes it late.
 
 use std::cell::RefCell;
-use std::convert::Infallible;
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -54,7 +53,7 @@ pub fn start(node: &'static Node, mut local: watch::Receiver<Local>) -> io::Resu
     std::thread::Builder::new().name("edge".into()).spawn(work).map(drop)
 }
 
-async fn serve(node: &'static Node, listener: TcpListener) -> io::Result<Infallible> {
+async fn serve(node: &'static Node, listener: TcpListener) -> io::Result<!> {
     let fitness = || node.mesh.load().fitness_for(&node.config.region_health);
     let (verdict, gate) =
         (Rc::new(RefCell::new(Verdict::new(fitness()))), Gate::new(MOST_CONNECTIONS, 2 * LIFETIME));
@@ -78,9 +77,8 @@ async fn serve(node: &'static Node, listener: TcpListener) -> io::Result<Infalli
         };
         let (Ok(turn), verdict) = (gate.enter(from.ip()), verdict.clone()) else { continue };
         spawn_local(turn.run(async move {
-            let service = service_fn(|request| {
-                std::future::ready(Ok::<_, Infallible>(answer(&verdict.borrow(), &request)))
-            });
+            let service =
+                service_fn(|request| std::future::ready(Ok::<_, !>(answer(&verdict.borrow(), &request))));
             let mut connection = std::pin::pin!(
                 http1::Builder::new().max_buf_size(16 << 10).serve_connection(TokioIo::new(socket), service)
             );

@@ -2,7 +2,6 @@
 //! and passes all of it on. It holds no key, so it can neither read a tunnel nor pose as either end.
 
 use std::collections::HashMap;
-use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::pin::pin;
@@ -95,7 +94,7 @@ async fn accept(
     gate: &Gate,
     nodes: &watch::Receiver<Nodes>,
     draining: &watch::Sender<bool>,
-) -> Infallible {
+) -> ! {
     loop {
         match listener.accept().await {
             Ok((socket, from)) => {
@@ -116,11 +115,7 @@ async fn accept(
     }
 }
 
-async fn follow(
-    access: &Access,
-    roots: &Anchors,
-    known: &watch::Sender<Nodes>,
-) -> anyhow::Result<Infallible> {
+async fn follow(access: &Access, roots: &Anchors, known: &watch::Sender<Nodes>) -> anyhow::Result<!> {
     let mut channel =
         controller::connect(access, roots, GATEWAY_ALPN, &"gateway".parse::<NodeName>()?).await?;
     loop {

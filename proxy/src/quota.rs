@@ -161,8 +161,9 @@ impl Account {
             let held = account.connections.fetch_add(weight, Relaxed);
             fits &= limits::has_room(held / leeway, account.limits.connections, free);
         }
-        Some(Share { account: self.clone(), weight, unread: 0 })
-            .filter(|_| fits || purpose == Purpose::Inherited)
+        // If it is refused, dropping it takes the weight off again.
+        let share = Share { account: self.clone(), weight, unread: 0 };
+        (fits || purpose == Purpose::Inherited).then_some(share)
     }
 
     pub fn pressure(&self) -> Pressure {

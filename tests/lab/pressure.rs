@@ -130,7 +130,7 @@ fn sockets_by_thread(proxy: &Daemon) -> Vec<usize> {
     let files = fs::read_dir(format!("/proc/{}/fdinfo", proxy.id().unwrap())).unwrap().flatten();
     let polled = |file: fs::DirEntry| {
         let count = fs::read_to_string(file.path()).ok()?.matches("tfd:").count();
-        Some((file.file_name(), count)).filter(|_| count > 0)
+        (count > 0).then(|| (file.file_name(), count))
     };
     // Each is listed twice, under two descriptors.
     files.filter_map(polled).collect::<BTreeMap<_, _>>().into_values().collect()

@@ -1,6 +1,5 @@
 //! Reaching a controller or a gateway, reaching it again, and being reached.
 
-use std::convert::Infallible;
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -130,7 +129,7 @@ impl Default for Redial {
 }
 
 impl Redial {
-    pub async fn after(&mut self, who: impl fmt::Display, session: Result<Infallible, impl fmt::Display>) {
+    pub async fn after(&mut self, who: impl fmt::Display, session: Result<!, impl fmt::Display>) {
         if self.started.elapsed() > 3 * PATIENCE {
             *self = Self::default();
         }

@@ -1,6 +1,5 @@
 //! Serving Prometheus metrics. Any pod can reach their port, so it serves nothing else.
 
-use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -38,8 +37,7 @@ pub async fn serve<F>(
             continue;
         };
         let fill = fill.clone();
-        let service =
-            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(&request, &fill))));
+        let service = service_fn(move |request| std::future::ready(Ok::<_, !>(answer(&request, &fill))));
         tokio::spawn(
             turn.run(
                 http1::Builder::new()

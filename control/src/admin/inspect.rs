@@ -26,8 +26,8 @@ pub fn objects(store: &Store) -> Inspection {
     for (name, scope) in store.scopes().filter(|(_, scope)| scope.is_enrolled()) {
         inspection.findings.extend(scope.services.values().flat_map(unmarked_grpc));
         inspection.fingerprints.extend(
-            Some((name.clone(), fingerprints(scope)))
-                .filter(|_| !scope.exports.is_empty() || scope.services.values().any(is_global)),
+            (!scope.exports.is_empty() || scope.services.values().any(is_global))
+                .then(|| (name.clone(), fingerprints(scope))),
         );
     }
     inspection

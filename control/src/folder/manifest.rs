@@ -116,7 +116,7 @@ fn collect(mut value: Value, implied: Option<(&str, &str)>, objects: &mut Vec<Ob
     if let Some(item_kind) =
         kind.strip_suffix("List").filter(|_| kind == "List" || value.get("items").is_some())
     {
-        let implied = Some((api_version.as_str(), item_kind)).filter(|_| !item_kind.is_empty());
+        let implied = (!item_kind.is_empty()).then_some((api_version.as_str(), item_kind));
         return collect(value["items"].take(), implied, objects).map_err(|fault| fault.within("items"));
     }
     let Some(known) = Kind::of(&api_version, &kind) else {

@@ -1,7 +1,6 @@
 //! Showing a proxy's report in Kubernetes: conditions on each of its pods, and the end of its node's taint.
 
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::time::Duration;
 
 use causeway_model::{NodeName, PodUid, TOO_SLOW};
@@ -25,7 +24,7 @@ pub async fn reflect(
     api: &Api,
     node: &NodeName,
     mut reports: watch::Receiver<Option<Report>>,
-) -> Infallible {
+) -> ! {
     // Pods that may have a condition to remove.
     let mut marked: BTreeSet<PodUid> = {
         let store = controller.store();

@@ -19,9 +19,7 @@ fn term(text: &str) -> Option<Requirement> {
         operators.iter().find_map(|(sign, negated)| Some((rest.strip_prefix(sign)?.trim(), *negated)))?;
     let values = match rest.starts_with(['=', '!']) {
         true => vec![literal(operand)?],
-        false => {
-            operand.strip_prefix('{')?.strip_suffix('}')?.split(',').map(literal).collect::<Option<_>>()?
-        }
+        false => operand.strip_circumfix('{', '}')?.split(',').map(literal).collect::<Option<_>>()?,
     };
     requirement(key, Some(values), negated)
 }
@@ -35,8 +33,7 @@ fn requirement(key: &str, values: Option<Vec<String>>, negated: bool) -> Option<
 }
 
 fn literal(text: &str) -> Option<String> {
-    let unquoted =
-        ['\'', '"'].into_iter().find_map(|quote| text.trim().strip_prefix(quote)?.strip_suffix(quote));
+    let unquoted = ['\'', '"'].into_iter().find_map(|quote| text.trim().strip_circumfix(quote, quote));
     unquoted.filter(|value| is_plain(value)).map(str::to_owned)
 }
 

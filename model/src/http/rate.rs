@@ -210,7 +210,7 @@ mod tests {
             let now = start + Duration::from_millis(time);
             for ((limiter, passed, due), rate) in nodes.iter_mut().zip(demand) {
                 for _ in rate * time / 1000..rate * (time + 1) / 1000 {
-                    *passed += u32::from(limiter.take(1, Some(10).filter(|_| time >= outage), now).is_ok());
+                    *passed += u32::from(limiter.take(1, (time >= outage).then_some(10), now).is_ok());
                 }
                 if time < *due {
                     continue;

@@ -118,7 +118,7 @@ impl World {
         let (seen, latest) = (cluster.history[cluster.replicas[replica]].clone(), cluster.history.len() - 1);
         let node = &mut cluster.nodes[number];
         match random.u8(..if troubled { 100 } else { 90 }) {
-            0..15 => cluster.heard[other] = Some(shown).filter(|_| !self.cut.contains(&(here, other))),
+            0..15 => cluster.heard[other] = (!self.cut.contains(&(here, other))).then_some(shown),
             15..30 => {
                 cluster.replicas[replica] = random
                     .usize(cluster.replicas[replica]..=latest)

@@ -61,7 +61,7 @@ pub async fn follow<S: Side>(
             worker,
             tunnel,
             relay.pass().share.account().clone(),
-            Some(relay.pass().permission.clone()).filter(|_| S::CAN_BE_HANDED_OVER),
+            S::CAN_BE_HANDED_OVER.then(|| relay.pass().permission.clone()),
         ));
         let next = tokio::select! {
             biased;

@@ -126,10 +126,8 @@ pub async fn serve(worker: &'static Worker, accepted: Accepted, on_stream: OnStr
     let share = node.quotas.for_peer(&caller).share(Purpose::Tunnel);
     let share =
         RefCell::new(share.ok_or_else(|| at_limit(node, &caller, "StreamsPerPeer", "has too many tunnels"))?);
-    let (pedigree, gateway) = (
-        Pedigree::new(&callee, &own, &peer),
-        Some(from).filter(|_| caller.cluster != node.config.access.cluster),
-    );
+    let (pedigree, gateway) =
+        (Pedigree::new(&callee, &own, &peer), (caller.cluster != node.config.access.cluster).then_some(from));
     let (lifetime, ends) =
         (super::lifetime(&own, &peer), Rc::new(Ends { pair: (caller, callee), caller_id: peer.id }));
     let inlet = Rc::new(Inlet { node, ends, lifetime, pedigree, gateway, pulse, share, on_stream });

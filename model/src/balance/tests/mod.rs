@@ -1,5 +1,6 @@
 mod world;
 
+use std::assert_matches;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -52,7 +53,7 @@ fn neither_the_last_pod_of_thirty_nor_the_first_back_takes_all_the_load() {
     let mut world = World::even(Traffic::default(), 30);
     world.expect(1, [100, 0, 0]);
     world.run(5, |pod| !pod.starts_with('h') || pod == "h0");
-    assert!(matches!(world.run(5, |pod| !pod.starts_with('h') || pod == "h0"), [2..=7, _, 0]));
+    assert_matches!(world.run(5, |pod| !pod.starts_with('h') || pod == "h0"), [2..=7, _, 0]);
 
     for returning in [pods("home", 1, 30), Slice { pending: 29, ..pods("home", 1, 1) }] {
         world.put(pods("home", 0, 0));
@@ -128,7 +129,7 @@ fn a_split_follows_its_weights_and_their_health() {
     world.expect(1, [0, 100, 0]);
 
     let mut manual = World::even(Traffic { manual: true, ..split }, 4);
-    assert!(matches!(manual.run(10, |pod| !pod.starts_with('h')), [0, 0, 27..=33]));
+    assert_matches!(manual.run(10, |pod| !pod.starts_with('h')), [0, 0, 27..=33]);
 }
 
 #[test]
@@ -136,7 +137,7 @@ fn manual_mode_moves_only_by_evacuation() {
     let manual = Traffic { manual: true, regions: places(&["west", "east"]), ..Traffic::default() };
     let mut world = World::even(manual.clone(), 2);
     let mut random = fastrand::Rng::with_seed(1);
-    assert!(matches!(world.run(5, |_| random.f32() < 0.7), [_, 0, 0]));
+    assert_matches!(world.run(5, |_| random.f32() < 0.7), [_, 0, 0]);
     assert_eq!(world.run(1, |pod| !pod.starts_with('h')), [0, 0, 0]);
     world.put(pods("home", 0, 0));
     world.expect(1, [0, 0, 0]);
@@ -185,7 +186,7 @@ fn a_host_is_ejected_tried_again_ever_later_and_brought_back_slowly() {
         world.run(seconds, |pod| (count += u32::from(pod == "h1"), true).1);
         count / 2 / seconds
     };
-    assert!(matches!([share_of(50), share_of(2), share_of(8), share_of(5)], [0, 5..=18, 25..=45, 45..=55]));
+    assert_matches!([share_of(50), share_of(2), share_of(8), share_of(5)], [0, 5..=18, 25..=45, 45..=55]);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 mod client;
 
 use std::cell::Cell;
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
@@ -65,10 +64,7 @@ pub async fn serve(caller: Rc<Caller>, mut downstream: Downstream, to: SocketAdd
         .header_read_timeout(None)
         .max_buf_size(LARGEST_HEAD)
         .max_headers(MOST_HEADERS)
-        .serve_connection(
-            local,
-            service_fn(|request| Box::pin(served.answer(request).map(Ok::<_, Infallible>))),
-        );
+        .serve_connection(local, service_fn(|request| Box::pin(served.answer(request).map(Ok::<_, !>))));
     let ended = {
         let mut closing_time = pin!(served.caller.closing_time().fuse());
         let mut spoke = None;
