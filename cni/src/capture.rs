@@ -145,7 +145,8 @@ impl Capture {
         let (terms, prober) = (&applied.terms, self.mark_probes(&applied.terms));
         self.netns.enter(|| {
             self.route_inward()?;
-            rules::apply(terms, &self.listeners, prober.as_deref().unwrap_or_default())?;
+            let is_new = !self.tables.table_exists()?;
+            rules::apply(terms, &self.listeners, prober.as_deref().unwrap_or_default(), is_new)?;
             match terms.door.as_ref().is_some_and(|door| door.enforced) {
                 true => rules::shut(&sockets::ports_with_callers(self.listeners.len())?),
                 false => Ok(()),
@@ -184,7 +185,7 @@ impl Capture {
             routing::FAMILIES.into_iter().filter(|any| any.is_ipv4() || ips.iter().any(IpAddr::is_ipv6));
         let listeners: Vec<_> = families.map(|ip| SocketAddr::new(ip, rules::PORT)).collect();
         netns.enter(|| {
-            if Tables::open()?.table_exists()? { rules::apply(terms, &listeners, &[]) } else { Ok(()) }
+            if Tables::open()?.table_exists()? { rules::apply(terms, &listeners, &[], false) } else { Ok(()) }
         })
     }
 

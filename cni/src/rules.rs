@@ -29,6 +29,7 @@ const DIRECT: u32 = 0x400;
 pub(crate) const VETTED: u32 = 0x800;
 pub(crate) const SYN: &str = "tcp flags & (syn|ack) == syn";
 const SYN_OR_ANSWER: &str = "tcp flags & syn == syn";
+pub(crate) const RANGE_SETS: &[&str] = &["mesh", "mesh6"];
 const NODE_LOCAL_DNS: &str = "ip daddr 169.254.0.0/16 tcp dport 53";
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -50,9 +51,10 @@ pub(crate) fn family(ip: IpAddr) -> &'static str {
 
 /// Replaces the rules in one transaction. The timeout policies and the sets that follow connections are kept.
 /// `listeners` has the proxy's address for IPv4, and for IPv6 if the pod has that.
-fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr]) -> String {
-    let door =
-        terms.door.as_ref().map_or(format!("flush set inet {TABLE} shut\n"), |door| door.script(probers));
+fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr], is_new: bool) -> String {
+    // Even an empty set's flush can make `nft` wait out an RCU grace period, and a starting pod with it.
+    let flush = |sets| if is_new { String::new() } else { flush_script(sets) };
+    let door = terms.door.as_ref().map_or(flush(&["shut"]), |door| door.script(probers));
     // In each of these, IP is the family, and a name that ends in _N has one set or object for each.
     let each = |rules: &str| -> String {
         let filled = |listener: &SocketAddr| {
@@ -103,7 +105,8 @@ fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr]) -> String
         };
         terms.clamps.iter().map(rule).collect()
     };
-    let (clamp_out, clamp_in, sets) = (clamp("daddr"), clamp("saddr"), range_script(terms));
+    let (clamp_out, clamp_in, sets) =
+        (clamp("daddr"), clamp("saddr"), flush(RANGE_SETS) + &range_script(terms));
     // A pod that has left the mesh has its DNS left alone too.
     let while_enrolled = |rules: String| if terms.captured.is_empty() { String::new() } else { rules };
     let names = while_enrolled(clusterset_queries());
@@ -189,17 +192,20 @@ table inet {TABLE} {{
     )
 }
 
+fn flush_script(sets: &[&str]) -> String {
+    sets.iter().map(|set| format!("flush set inet {TABLE} {set}\n")).collect()
+}
+
 fn range_script(terms: &Terms) -> String {
     let (v4, v6): (Vec<_>, Vec<_>) =
         IpNet::aggregate(&terms.captured).into_iter().partition(|net| net.addr().is_ipv4());
     let fill = |set: &str, nets: Vec<IpNet>| {
         let elements = nets.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
-        let add = if nets.is_empty() {
+        if nets.is_empty() {
             String::new()
         } else {
             format!("add element inet {TABLE} {set} {{ {elements} }}\n")
-        };
-        format!("flush set inet {TABLE} {set}\n{add}")
+        }
     };
     fill("mesh", v4) + &fill("mesh6", v6)
 }
@@ -220,9 +226,14 @@ fn clusterset_queries() -> String {
     (FIRST_NAME..=255 - head.len()).map(rule).collect()
 }
 
-/// Applies to the calling thread's network namespace.
-pub(crate) fn apply(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr]) -> io::Result<()> {
-    run(&script(terms, listeners, probers))
+/// Applies to the calling thread's network namespace. `is_new` if that does not have the table yet.
+pub(crate) fn apply(
+    terms: &Terms,
+    listeners: &[SocketAddr],
+    probers: &[IpAddr],
+    is_new: bool,
+) -> io::Result<()> {
+    run(&script(terms, listeners, probers, is_new))
 }
 
 pub(crate) fn shut(ports: &BTreeSet<u16>) -> io::Result<()> {
@@ -231,7 +242,7 @@ pub(crate) fn shut(ports: &BTreeSet<u16>) -> io::Result<()> {
 
 /// Cheaper, for rules that are in place and go on capturing something.
 pub(crate) fn apply_ranges(terms: &Terms) -> io::Result<()> {
-    run(&range_script(terms))
+    run(&(flush_script(RANGE_SETS) + &range_script(terms)))
 }
 
 fn run(script: &str) -> io::Result<()> {

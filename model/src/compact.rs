@@ -1,11 +1,11 @@
 //! Keeping the model small as it is read: each name, node and set of labels is held once, and lists have no spare room.
 
 use std::borrow::Borrow;
-use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use arcstr::ArcStr;
+use foldhash::HashSet;
 use serde::{Deserialize, Deserializer};
 
 use crate::{Labels, Node, Place};

@@ -38,6 +38,8 @@ const UID: Syntax = Syntax {
 };
 
 impl Syntax {
+    // So that `inner` is no call, for each byte of a model's million names.
+    #[inline(always)]
     fn check<'a>(&self, text: &'a str, role: &'static str) -> Result<&'a str, InvalidName> {
         let edge = |c: char| c.is_ascii_alphanumeric();
         if text.len() <= self.max_len

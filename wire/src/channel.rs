@@ -19,6 +19,8 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(30);
 const HEARTBEAT_MESSAGE: &[u8] = b"\0\0\0\x02{}";
 const COMPRESS_FROM: usize = 64 << 10;
+/// On a model it takes half the time of the default, and the result is no larger.
+const COMPRESSION_LEVEL: i32 = 1;
 /// Messages.
 const IN_ONE_WRITE: usize = 64;
 
@@ -39,7 +41,7 @@ impl Encoded {
     pub fn new(message: &impl Serialize) -> io::Result<Self> {
         let body = match serde_json::to_vec(message)? {
             json if json.len() < COMPRESS_FROM => json,
-            json => zstd::bulk::compress(&json, zstd::DEFAULT_COMPRESSION_LEVEL)?,
+            json => zstd::bulk::compress(&json, COMPRESSION_LEVEL)?,
         };
         let length = u32::try_from(body.len()).map_err(io::Error::other)?;
         Ok(Self([&length.to_be_bytes()[..], &body].concat().into()))
@@ -59,7 +61,10 @@ fn decode<M: DeserializeOwned>(body: &[u8], limit: usize) -> io::Result<M> {
     }
     let size = get_frame_content_size(body).ok().flatten().filter(|size| *size <= limit as u64);
     let size = size.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "a message is too large"))?;
-    Ok(serde_json::from_slice(&zstd::bulk::decompress(body, size as usize)?)?)
+    // Checking it as UTF-8 all at once is quicker than string by string.
+    let json = String::from_utf8(zstd::bulk::decompress(body, size as usize)?)
+        .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
+    Ok(serde_json::from_str(&json)?)
 }
 
 pub struct Channel<T> {

@@ -11,7 +11,7 @@ use socket2::Socket;
 use super::{ACK, attribute, attributes, exchange, message, netlink, text};
 use crate::context;
 use crate::packet::octets;
-use crate::rules::{TABLE, VETTED};
+use crate::rules::{RANGE_SETS, TABLE, VETTED};
 
 const CREATE: u16 = libc::NLM_F_CREATE as u16;
 const DUMP: u16 = libc::NLM_F_DUMP as u16;
@@ -56,7 +56,7 @@ impl Tables {
             nft(libc::NFT_MSG_GETTABLE, ACK, &[text(1, TABLE)]),
             nft(libc::NFT_MSG_GETRULE, DUMP, &[text(1, TABLE)]),
         );
-        for request in [table, rules, elements("mesh"), elements("mesh6")] {
+        for request in [table, rules].into_iter().chain(RANGE_SETS.iter().copied().map(elements)) {
             if_found(self.request(&request))?.hash(&mut hasher);
         }
         Ok(hasher.finish())
