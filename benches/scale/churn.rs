@@ -10,7 +10,7 @@ use causeway_lab::{Cluster, PodSpec, usage};
 
 use crate::fleet::CHANGE;
 use crate::world::{NAMESPACES, NODES, WIDE, partner};
-use crate::{Mesh, PATIENCE, Table, id, node, wait};
+use crate::{FLAT_IN_WIDE, Mesh, PATIENCE, Table, id, node, wait};
 
 const CHANGES: usize = 100;
 const AT_REST: Duration = Duration::from_secs(5);
@@ -115,15 +115,13 @@ impl Mesh {
         table.put_flat("And in a proxy", proxy);
         let [controller, proxy] = self.cost(IN_WIDE, home, idle)?.1;
         table.put_flat("In the Service on every node: the controller's", controller);
-        table.put_flat("A proxy's", proxy);
+        table.put_within(FLAT_IN_WIDE, "A proxy's", proxy);
         // The lab has real pods only where the controller follows a folder.
         if self.world.api_server.is_none() {
             let caller = home.add_pod(PodSpec::new("wide-caller", 1))?;
             caller.run(|| node::call(WIDE))?;
-            table.put(
-                "That of a proxy that calls it",
-                format!("{:.2?}", self.cost(IN_WIDE, home, idle)?.1[1]),
-            );
+            let proxy = self.cost(IN_WIDE, home, idle)?.1[1];
+            table.put_within(FLAT_IN_WIDE, "That of a proxy that calls it", proxy);
             home.remove_pod(&caller)?;
         }
         self.world.replace_wide_pod(0, None)

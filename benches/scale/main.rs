@@ -29,6 +29,8 @@ use crate::world::{CLUSTERS, NAMESPACES, NODES, POD_RANGE, REPLICAS, SERVICES, W
 
 /// A cost that is at most so many times the usual one has not grown. One in step with the mesh would be tenfold.
 const FLAT: f64 = 1.5;
+/// The same where the namespace grows tenfold too, since a proxy saves a namespace, and routes a Service, whole.
+const FLAT_IN_WIDE: f64 = 3.0;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -55,12 +57,17 @@ fn main() -> anyhow::Result<()> {
             control_args: vec!["--pod-range", POD_RANGE],
             ..Plan::default()
         })?;
-        let runtime = tokio::runtime::Runtime::new()?;
+        let source = std::env::var("BENCH_SOURCE").unwrap_or("folder".into());
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        if source == "folder" {
+            runtime.on_thread_start(fleet::give_way);
+        }
+        let runtime = runtime.enable_all().build()?;
         let (_inside, mut table) = (runtime.enter(), Table::default());
         let mut mesh =
             Mesh { world: World::new(&lab), fleet: Arc::default(), blocks: 0, pods: 0, changes: 0 };
         let home = &mut lab.clusters[0];
-        match std::env::var("BENCH_SOURCE").as_deref().unwrap_or("folder") {
+        match source.as_str() {
             "folder" => node::hold_connections(home)?,
             "kubernetes" => {
                 home.nodes[0].proxy.kill();
@@ -104,8 +111,12 @@ impl Table {
     }
 
     fn put_flat(&mut self, name: &'static str, cost: Duration) {
+        self.put_within(FLAT, name, cost);
+    }
+
+    fn put_within(&mut self, growth: f64, name: &'static str, cost: Duration) {
         let usual = *self.usual_costs.entry(name).or_insert(cost);
-        self.expect(name, cost <= usual.mul_f64(FLAT));
+        self.expect(name, cost <= usual.mul_f64(growth));
         self.put(name, format!("{cost:.2?}"));
     }
 
