@@ -1,5 +1,6 @@
 //! Calls that outrun the news of a pod.
 
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -13,25 +14,49 @@ fn has_refused_a_call(pod: &Pod) -> bool {
     serde_json::from_str::<Value>(&text).unwrap()["kernel"]["TcpOutRsts"].as_u64().unwrap() > 0
 }
 
+/// Pod `web`, and on another node a Service's pods, which do not listen on its port. `cart-0` is terminating.
+fn start_terminating(names: &[&str]) -> Result<(Lab, Pod, Vec<Pod>, Ipv4Addr)> {
+    let mut lab = Lab::start(&plan(&[("uksouth", 2)]))?;
+    let home = &mut lab.clusters[HOME];
+    home.amend("Pod", "cart-0", json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}))?;
+    let service = home.add_service(ENROLLED, "cart", &[(PORT, PORT)], false)?;
+    let carts = names.iter().map(|name| home.add_pod(PodSpec::new(name, 1))).collect::<Result<Vec<_>>>()?;
+    let web = home.add_pod(PodSpec::new("web", 0))?;
+    for cart in &carts {
+        serve_name(cart, WITNESS);
+        await_answer(&web, (cart.ip, WITNESS), cart)?;
+    }
+    Ok((lab, web, carts, service))
+}
+
 #[test]
 fn a_call_that_a_terminating_pod_refuses_waits_for_its_successor() {
     sandboxed(|| {
-        let mut lab = Lab::start(&plan(&[("uksouth", 2)]))?;
-        let home = &mut lab.clusters[HOME];
-        home.amend("Pod", "cart-0", json!({"metadata": {"deletionTimestamp": "2030-01-01T00:00:00Z"}}))?;
-        let service = home.add_service(ENROLLED, "cart", &[(PORT, PORT)], false)?;
-        let carts = [home.add_pod(PodSpec::new("cart-0", 1))?, home.add_pod(PodSpec::new("cart-1", 1))?];
-        let web = home.add_pod(PodSpec::new("web", 0))?;
-        for cart in &carts {
-            serve_name(cart, WITNESS);
-            await_answer(&web, (cart.ip, WITNESS), cart)?;
-        }
+        let (_lab, web, carts, service) = start_terminating(&["cart-0", "cart-1"])?;
         assert!(!carts.iter().any(has_refused_a_call));
 
         let caller = std::thread::spawn(move || call(&web, (service, PORT)));
         until("both to refuse it", || carts.iter().all(has_refused_a_call))?;
         serve_name(&carts[1], PORT);
         assert_eq!(caller.join().unwrap()?.server, carts[1].host.name);
+        Ok(())
+    });
+}
+
+#[test]
+fn many_calls_are_held_though_they_eject_the_terminating_pod() {
+    sandboxed(|| {
+        let (_lab, web, _, service) = start_terminating(&["cart-0"])?;
+        let time_to_fail = || {
+            let started = Instant::now();
+            call(&web, (service, PORT)).expect_err("nothing listens");
+            started.elapsed()
+        };
+        std::thread::scope(|scope| {
+            for caller in Vec::from_iter((0..50).map(|_| scope.spawn(time_to_fail))) {
+                assert!(caller.join().unwrap() > Duration::from_millis(2500));
+            }
+        });
         Ok(())
     });
 }
