@@ -40,13 +40,6 @@ pub struct Fleet {
     pub renew: watch::Sender<()>,
 }
 
-/// For the calling thread. The simulated proxies stand for other machines, so they must not hold up the real node's pods.
-pub fn give_way() {
-    let thread = nix::unistd::gettid().to_string();
-    causeway_lab::output(std::process::Command::new("renice").args(["-n", "15", "-p", &thread]))
-        .expect("renice");
-}
-
 impl Fleet {
     pub fn in_step(&self) -> usize {
         self.snapshots.load(SeqCst) - self.ended.load(SeqCst)

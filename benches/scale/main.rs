@@ -57,17 +57,12 @@ fn main() -> anyhow::Result<()> {
             control_args: vec!["--pod-range", POD_RANGE],
             ..Plan::default()
         })?;
-        let source = std::env::var("BENCH_SOURCE").unwrap_or("folder".into());
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
-        if source == "folder" {
-            runtime.on_thread_start(fleet::give_way);
-        }
-        let runtime = runtime.enable_all().build()?;
+        let runtime = tokio::runtime::Runtime::new()?;
         let (_inside, mut table) = (runtime.enter(), Table::default());
         let mut mesh =
             Mesh { world: World::new(&lab), fleet: Arc::default(), blocks: 0, pods: 0, changes: 0 };
         let home = &mut lab.clusters[0];
-        match source.as_str() {
+        match std::env::var("BENCH_SOURCE").as_deref().unwrap_or("folder") {
             "folder" => node::hold_connections(home)?,
             "kubernetes" => {
                 home.nodes[0].proxy.kill();

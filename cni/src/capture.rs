@@ -110,14 +110,7 @@ impl Capture {
     /// Blocks while `nft` runs.
     pub fn update(&self, terms: &Terms) -> io::Result<()> {
         let mut applied = self.applied.lock().unwrap_or_else(PoisonError::into_inner);
-        let only_ranges_change = !applied.terms.captured.is_empty()
-            && !terms.captured.is_empty()
-            && (&applied.terms.door, &applied.terms.clamps) == (&terms.door, &terms.clamps);
         applied.terms = terms.clone();
-        if only_ranges_change && self.tables.fingerprint()? == applied.fingerprint {
-            self.netns.enter(|| rules::apply_ranges(terms))?;
-            return self.record(&mut applied);
-        }
         self.apply(&mut applied)
     }
 
@@ -139,14 +132,13 @@ impl Capture {
     }
 
     fn apply(&self, applied: &mut Applied) -> io::Result<()> {
-        // Until this succeeds, no update may take the rules to be in place.
+        // Until this succeeds, the rules count as damaged.
         applied.fingerprint = 0;
         // The door closes even if probes then cannot pass.
         let (terms, prober) = (&applied.terms, self.mark_probes(&applied.terms));
         self.netns.enter(|| {
             self.route_inward()?;
-            let is_new = !self.tables.table_exists()?;
-            rules::apply(terms, &self.listeners, prober.as_deref().unwrap_or_default(), is_new)?;
+            rules::apply(terms, &self.listeners, prober.as_deref().unwrap_or_default())?;
             match terms.door.as_ref().is_some_and(|door| door.enforced) {
                 true => rules::shut(&sockets::ports_with_callers(self.listeners.len())?),
                 false => Ok(()),
@@ -185,7 +177,7 @@ impl Capture {
             routing::FAMILIES.into_iter().filter(|any| any.is_ipv4() || ips.iter().any(IpAddr::is_ipv6));
         let listeners: Vec<_> = families.map(|ip| SocketAddr::new(ip, rules::PORT)).collect();
         netns.enter(|| {
-            if Tables::open()?.table_exists()? { rules::apply(terms, &listeners, &[], false) } else { Ok(()) }
+            if Tables::open()?.table_exists()? { rules::apply(terms, &listeners, &[]) } else { Ok(()) }
         })
     }
 

@@ -29,7 +29,6 @@ const DIRECT: u32 = 0x400;
 pub(crate) const VETTED: u32 = 0x800;
 pub(crate) const SYN: &str = "tcp flags & (syn|ack) == syn";
 const SYN_OR_ANSWER: &str = "tcp flags & syn == syn";
-pub(crate) const RANGE_SETS: &[&str] = &["mesh", "mesh6"];
 const NODE_LOCAL_DNS: &str = "ip daddr 169.254.0.0/16 tcp dport 53";
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -51,18 +50,20 @@ pub(crate) fn family(ip: IpAddr) -> &'static str {
 
 /// Replaces the rules in one transaction. The timeout policies and the sets that follow connections are kept.
 /// `listeners` has the proxy's address for IPv4, and for IPv6 if the pod has that.
-fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr], is_new: bool) -> String {
-    // Even an empty set's flush can make `nft` wait out an RCU grace period, and a starting pod with it.
-    let flush = |sets| if is_new { String::new() } else { flush_script(sets) };
-    let door = terms.door.as_ref().map_or(flush(&["shut"]), |door| door.script(probers));
+fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr]) -> String {
+    let door =
+        terms.door.as_ref().map_or(format!("flush set inet {TABLE} shut\n"), |door| door.script(probers));
+    let captured = IpNet::aggregate(&terms.captured);
     // In each of these, IP is the family, and a name that ends in _N has one set or object for each.
     let each = |rules: &str| -> String {
         let filled = |listener: &SocketAddr| {
             let (suffix, version) = if listener.is_ipv4() { ("", "ipv4") } else { ("6", "ipv6") };
             let rules =
                 rules.replace("_N", suffix).replace("IP", family(listener.ip())).replace("VERSION", version);
-            rules.replace("LISTENER", &listener.to_string()).replace("PORT", &listener.port().to_string())
-                + "\n"
+            let rules = rules
+                .replace("LISTENER", &listener.to_string())
+                .replace("PORT", &listener.port().to_string());
+            with_ranges(&rules, &captured, listener.is_ipv4())
         };
         listeners.iter().map(filled).collect()
     };
@@ -75,18 +76,19 @@ fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr], is_new: b
     let known = each(
         "tcp sport . IP daddr . tcp dport @direct_N accept\nIP daddr . tcp dport @open_N update @open_N { IP daddr . tcp dport } accept",
     );
-    let hold = each("IP daddr @mesh_N goto unless_known");
+    let hold = each("IP daddr RANGES goto unless_known");
+    let refuse_ipv6 = with_ranges("ip6 daddr RANGES reject with tcp reset", &captured, false);
     let first = each(&format!(
         "meta nfproto VERSION meta mark {INWARD} ct state new ct mark set {INWARD} ct timeout set \"long_N\" accept
-        IP daddr @mesh_N ct state new ct timeout set \"long_N\""
+        IP daddr RANGES ct state new ct timeout set \"long_N\""
     ));
     let capture = each(&format!(
-        "tcp sport . IP daddr . tcp dport @direct_N ct mark set {DIRECT} accept\nIP daddr @mesh_N {SYN} redirect to :PORT"
+        "tcp sport . IP daddr . tcp dport @direct_N ct mark set {DIRECT} accept\nIP daddr RANGES {SYN} redirect to :PORT"
     ));
     let guard = each(
-        "tcp sport . IP daddr . tcp dport @before_N accept\nIP daddr @mesh_N meta l4proto tcp ct state new, invalid, untracked drop",
+        "tcp sport . IP daddr . tcp dport @before_N accept\nIP daddr RANGES meta l4proto tcp ct state new, invalid, untracked drop",
     );
-    let called = each("iif != lo IP saddr @mesh_N ct timeout set \"long_N\" accept");
+    let called = each("iif != lo IP saddr RANGES ct timeout set \"long_N\" accept");
     let held = each(&format!(
         "meta nfproto VERSION ct state untracked meta l4proto tcp tproxy IP to LISTENER log group {PORT} queue-threshold 1 drop"
     ));
@@ -105,8 +107,7 @@ fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr], is_new: b
         };
         terms.clamps.iter().map(rule).collect()
     };
-    let (clamp_out, clamp_in, sets) =
-        (clamp("daddr"), clamp("saddr"), flush(RANGE_SETS) + &range_script(terms));
+    let (clamp_out, clamp_in) = (clamp("daddr"), clamp("saddr"));
     // A pod that has left the mesh has its DNS left alone too.
     let while_enrolled = |rules: String| if terms.captured.is_empty() { String::new() } else { rules };
     let names = while_enrolled(clusterset_queries());
@@ -120,8 +121,6 @@ fn script(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr], is_new: b
 add table inet {TABLE}
 flush table inet {TABLE}
 table inet {TABLE} {{
-    set mesh {{ type ipv4_addr; flags interval; }}
-    set mesh6 {{ type ipv6_addr; flags interval; }}
     set shut {{ type inet_service; }}
     # By default conntrack forgets a half-closed connection within minutes, and its redirect with it.
     {objects}
@@ -136,7 +135,7 @@ table inet {TABLE} {{
         fib daddr type local accept
         {hold}
         # An IPv6 address that the pod got from elsewhere is not carried, so it must not go in plaintext.
-        ip6 daddr @mesh6 reject with tcp reset
+        {refuse_ipv6}
         {hold_dns}
     }}
     chain names {{
@@ -188,26 +187,20 @@ table inet {TABLE} {{
         meta l4proto udp meta mark {INWARD} log group {PORT} queue-threshold 1 drop
     }}
 }}
-{sets}{door}"#
+{door}"#
     )
 }
 
-fn flush_script(sets: &[&str]) -> String {
-    sets.iter().map(|set| format!("flush set inet {TABLE} {set}\n")).collect()
-}
-
-fn range_script(terms: &Terms) -> String {
-    let (v4, v6): (Vec<_>, Vec<_>) =
-        IpNet::aggregate(&terms.captured).into_iter().partition(|net| net.addr().is_ipv4());
-    let fill = |set: &str, nets: Vec<IpNet>| {
-        let elements = nets.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", ");
-        if nets.is_empty() {
-            String::new()
-        } else {
-            format!("add element inet {TABLE} {set} {{ {elements} }}\n")
-        }
-    };
-    fill("mesh", v4) + &fill("mesh6", v6)
+/// Writes one family's ranges into each rule that names RANGES, or leaves the rule out if there are none.
+///
+/// A named set would be shorter. But Linux 5.15 misses addresses that are in an interval set while a transaction
+/// changes it, and a miss lets a connection out in plaintext. A rule's own set never changes.
+fn with_ranges(rules: &str, captured: &[IpNet], ipv4: bool) -> String {
+    let ranges =
+        Vec::from_iter(captured.iter().filter(|net| net.addr().is_ipv4() == ipv4).map(IpNet::to_string));
+    let set = format!("{{ {} }}", ranges.join(", "));
+    let kept = rules.lines().filter(|rule| !ranges.is_empty() || !rule.contains("RANGES"));
+    kept.map(|rule| rule.replace("RANGES", &set) + "\n").collect()
 }
 
 /// Matches queries for names that end in `clusterset.local`, in any case, so that no other DNS touches the proxy.
@@ -226,23 +219,13 @@ fn clusterset_queries() -> String {
     (FIRST_NAME..=255 - head.len()).map(rule).collect()
 }
 
-/// Applies to the calling thread's network namespace. `is_new` if that does not have the table yet.
-pub(crate) fn apply(
-    terms: &Terms,
-    listeners: &[SocketAddr],
-    probers: &[IpAddr],
-    is_new: bool,
-) -> io::Result<()> {
-    run(&script(terms, listeners, probers, is_new))
+/// Applies to the calling thread's network namespace.
+pub(crate) fn apply(terms: &Terms, listeners: &[SocketAddr], probers: &[IpAddr]) -> io::Result<()> {
+    run(&script(terms, listeners, probers))
 }
 
 pub(crate) fn shut(ports: &BTreeSet<u16>) -> io::Result<()> {
     if ports.is_empty() { Ok(()) } else { run(&door::shut_script(ports)) }
-}
-
-/// Cheaper, for rules that are in place and go on capturing something.
-pub(crate) fn apply_ranges(terms: &Terms) -> io::Result<()> {
-    run(&(flush_script(RANGE_SETS) + &range_script(terms)))
 }
 
 fn run(script: &str) -> io::Result<()> {
@@ -261,5 +244,21 @@ fn run(script: &str) -> io::Result<()> {
             "nft refused the rules: {}",
             String::from_utf8_lossy(&output.stderr).trim()
         ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The tests' own kernel may not have the fault that this avoids.
+    #[test]
+    fn no_range_is_in_a_set_that_can_change() {
+        let terms = Terms { captured: vec!["10.0.0.0/8".parse().unwrap()], ..Terms::default() };
+        let script = script(&terms, &["127.0.0.1:1".parse().unwrap(), "[::1]:1".parse().unwrap()], &[]);
+        assert!(script.contains("ip daddr { 10.0.0.0/8 } goto unless_known"));
+        assert!(
+            !script.contains("interval") && !script.contains("RANGES") && !script.contains("ip6 daddr {")
+        );
     }
 }

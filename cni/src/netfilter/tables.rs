@@ -11,7 +11,7 @@ use socket2::Socket;
 use super::{ACK, attribute, attributes, exchange, message, netlink, text};
 use crate::context;
 use crate::packet::octets;
-use crate::rules::{RANGE_SETS, TABLE, VETTED};
+use crate::rules::{TABLE, VETTED};
 
 const CREATE: u16 = libc::NLM_F_CREATE as u16;
 const DUMP: u16 = libc::NLM_F_DUMP as u16;
@@ -47,16 +47,15 @@ impl Tables {
         Ok(attributes(&answer).next().map(|(_, id)| id.to_vec()).unwrap_or_default())
     }
 
-    /// A hash of the table, its rules and the captured ranges, as the kernel has them.
+    /// A hash of the table and its rules, as the kernel has them.
     pub(crate) fn fingerprint(&self) -> io::Result<u64> {
         use std::hash::{DefaultHasher, Hash, Hasher};
         let mut hasher = DefaultHasher::new();
-        let elements = |set| nft(libc::NFT_MSG_GETSETELEM, DUMP, &[text(1, TABLE), text(2, set)]);
         let (table, rules) = (
             nft(libc::NFT_MSG_GETTABLE, ACK, &[text(1, TABLE)]),
             nft(libc::NFT_MSG_GETRULE, DUMP, &[text(1, TABLE)]),
         );
-        for request in [table, rules].into_iter().chain(RANGE_SETS.iter().copied().map(elements)) {
+        for request in [table, rules] {
             if_found(self.request(&request))?.hash(&mut hasher);
         }
         Ok(hasher.finish())
