@@ -46,7 +46,7 @@ lint:
 # The harness only starts programs, so it needs no optimised build of its own.
 BENCH := CHART=$(abspath $(TARGET))/failover.svg CAUSEWAY=$(abspath $(BINARY)) ZTUNNEL=$(abspath $(ZTUNNEL)) ENVOY=$(HOME)/.cache/causeway/envoy/envoy/_bin/envoy \
 	cargo bench --locked --workspace --profile dev
-BENCHES := peers failover upgrade sharing scale
+BENCHES := peers failover upgrade sharing features scale
 
 bench: build
 	scripts/setup.sh demo bench $(if $(filter kubernetes,$(BENCH_SOURCE)),api-server)

@@ -20,7 +20,8 @@ declare -A needs=(
             sysctl:procps dig:bind9-dnsutils redis-server:redis-server /usr/lib/python3/dist-packages/grpc:python3-grpcio
             openssl:openssl pip3:python3-pip"
     [api-server]="etcd:etcd-server"
-    [bench]="nginx:nginx-light iperf3:iperf3 wrk:wrk h2load:nghttp2-client haproxy:haproxy openssl:openssl pip3:python3-pip"
+    [bench]="nginx:nginx-light iperf3:iperf3 wrk:wrk h2load:nghttp2-client haproxy:haproxy openssl:openssl pip3:python3-pip
+             redis-server:redis-server dnsperf:dnsperf dnsmasq:dnsmasq-base"
     [lint]="shellcheck:shellcheck git:git pip3:python3-pip"
 )
 

@@ -22,6 +22,9 @@ pub struct ApiServer {
     admin_token: String,
     /// What each group of objects was last, by key.
     written: HashMap<String, BTreeMap<String, String>>,
+    own_writes: usize,
+    /// As of the latest of its own.
+    pub others_writes: usize,
     _programs: [Process; 2],
 }
 
@@ -45,7 +48,14 @@ impl ApiServer {
                 .split(' '),
             )?,
         ];
-        let server = Self { host, admin_token, written: HashMap::new(), _programs: programs };
+        let server = Self {
+            host,
+            admin_token,
+            written: HashMap::new(),
+            own_writes: 0,
+            others_writes: 0,
+            _programs: programs,
+        };
         eventually("the API server", || server.kubectl("get --raw /readyz"))?;
         let ca = path(CLUSTERS[0]).join("ca");
         for line in [
@@ -90,10 +100,14 @@ impl ApiServer {
         let gone = old.keys().filter(|key| !new.contains_key(*key));
         let puts = new.iter().filter(|(key, json)| old.get(*key) != Some(json));
         // One at a time, since a watch that resumes expects each to have a revision of its own.
-        let mut steps = gone
+        let steps = gone
             .map(|key| ("deleterange", json!({"key": encode(key)})))
             .chain(puts.map(|(key, json)| ("put", json!({"key": encode(key), "value": encode(json)}))));
-        self.host.run(|| steps.try_for_each(|(verb, body)| tell_etcd(verb, &body.to_string())))?;
+        let tell = |(verb, body): (_, Value)| tell_etcd(verb, &body.to_string());
+        for revision in self.host.run(|| steps.map(tell).collect::<anyhow::Result<Vec<_>>>())? {
+            self.own_writes += 1;
+            self.others_writes = revision - self.own_writes;
+        }
         self.written.insert(group.into(), new);
         Ok(())
     }
@@ -136,14 +150,16 @@ impl ApiServer {
     }
 }
 
-fn tell_etcd(verb: &str, body: &str) -> anyhow::Result<()> {
+/// Returns its revision, which counts every write.
+fn tell_etcd(verb: &str, body: &str) -> anyhow::Result<usize> {
     let mut etcd = TcpStream::connect(ETCD)?;
     etcd.write_all(
         format!("POST /v3/kv/{verb} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
     )?;
     let answer = io::read_to_string(etcd)?;
     ensure!(answer.starts_with("HTTP/1.0 200"), "etcd answered {answer}");
-    Ok(())
+    let answer: Value = serde_json::from_str(answer.split_once("\r\n\r\n").context("no body")?.1)?;
+    Ok(answer["header"]["revision"].as_str().context("no revision")?.parse()?)
 }
 
 fn key(json: &str) -> anyhow::Result<String> {

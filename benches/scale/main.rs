@@ -82,9 +82,9 @@ fn main() -> anyhow::Result<()> {
             let new = mesh.blocks..nodes / NODES;
             new.clone().try_for_each(|block| mesh.world.add(block))?;
             mesh.blocks = new.end;
-            mesh.connect(new.clone().filter(|block| *block == 0))?;
+            mesh.connect(new.clone().filter(|block| *block == 0), &mut table)?;
             mesh.cost_of_size(home, &mut table)?;
-            mesh.connect(new.filter(|block| *block != 0))?;
+            mesh.connect(new.filter(|block| *block != 0), &mut table)?;
             mesh.cost_of_sending(home, &mut table)?;
             load(&mut home.nodes[1].proxy, &mut table)?;
             mesh.renew(&mut table)?;
@@ -169,7 +169,8 @@ fn load(proxy: &mut Daemon, table: &mut Table) -> anyhow::Result<()> {
 
 impl Mesh {
     /// Starts the simulated proxies of these blocks.
-    fn connect(&mut self, blocks: impl Iterator<Item = usize>) -> anyhow::Result<()> {
+    fn connect(&mut self, blocks: impl Iterator<Item = usize>, table: &mut Table) -> anyhow::Result<()> {
+        let (writes, mut reported) = (self.others_writes(), 0);
         for block in blocks {
             let (nodes, services) = (block * NODES..(block + 1) * NODES, NAMESPACES * SERVICES);
             // The first pod of each namespace comes and goes, so it asks for no certificate.
@@ -180,12 +181,34 @@ impl Mesh {
                 .chain(world::wide_pods(nodes.clone()))
                 .collect();
             self.pods += pods.len() + NAMESPACES;
+            reported += pods.len();
             for node in nodes {
                 let name = world::node_name(node);
                 let hello = Hello { node: name.parse()?, token: self.world.admit(&name)? };
                 self.fleet.add(hello, pods.iter().filter(|pod| pod.node == node).cloned().collect())?;
             }
         }
+        self.settle()?;
+        match writes.filter(|_| reported > 0) {
+            Some(before) => self.await_conditions(before + reported, table),
+            None => Ok(()),
+        }
+    }
+
+    fn others_writes(&self) -> Option<usize> {
+        Some(self.world.api_server.as_ref()?.others_writes)
+    }
+
+    /// The controller writes a condition on each pod that is new to the mesh, and must pass on changes meanwhile.
+    fn await_conditions(&mut self, writes: usize, table: &mut Table) -> anyhow::Result<()> {
+        let (started, mut delays) = (Instant::now(), Vec::new());
+        while delays.is_empty() || self.others_writes() < Some(writes) {
+            ensure!(started.elapsed() < 5 * PATIENCE, "gave up waiting for the pods' conditions");
+            delays.extend(self.change_while(STEADY, |count| count < 100)?);
+        }
+        table.expect("a change everywhere in under 1 s", percentile(&delays, 99) < Duration::from_secs(1));
+        let cell = format!("{:.0?}, {:.0?}", started.elapsed(), percentile(&delays, 99));
+        table.put("New pods all have their conditions after a further, and a change's p99 meanwhile", cell);
         self.settle()
     }
 

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::net::{Shutdown, TcpStream};
+use std::process::Command;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use causeway_lab::bench::percentile;
 use causeway_lab::programs::{ask, nginx};
-use causeway_lab::{Cluster, ENROLLED, Host, Pod, PodSpec, eventually, output, usage};
+use causeway_lab::{Cluster, DIR, ENROLLED, Host, Pod, PodSpec, eventually, output, usage};
 
 use crate::far_ends::ANSWER;
 use crate::world::{PORT, REPLICAS, WIDE, service_ip};
@@ -57,6 +58,7 @@ pub fn fill(home: &mut Cluster, table: &mut Table) -> anyhow::Result<()> {
     home.nodes[0].proxy.await_log("in step with the controller", 1)?;
     let pods = start_pods(home, table)?;
     count_tunnels(home, &pods, table)?;
+    time_explain(home, table)?;
     pods.iter().try_for_each(|pod| home.remove_pod(pod))?;
     home.nodes[0].proxy.start()
 }
@@ -75,6 +77,19 @@ fn start_pods(home: &mut Cluster, table: &mut Table) -> anyhow::Result<Vec<Pod>>
         format!("{:.0?}, {:.0?}", percentile(&delays, 50), percentile(&delays, 99)),
     );
     Ok(pods)
+}
+
+/// Of a call within the real node, since a simulated proxy answers no question.
+fn time_explain(home: &mut Cluster, table: &mut Table) -> anyhow::Result<()> {
+    home.add_service(ENROLLED, "caller1", &[(PORT, PORT)], false)?;
+    let line = format!("explain -n shop --from caller0-0 --to caller1:{PORT} --cluster-dir {}/ca", home.name);
+    let time = eventually("an explanation", || {
+        let started = Instant::now();
+        output(Command::new(&home.controller.binary).current_dir(DIR).args(line.split(' ')))?;
+        Ok(started.elapsed())
+    })?;
+    table.put("`causeway explain` takes", format!("{time:.0?}"));
+    home.remove_last_service()
 }
 
 /// Run it in a pod.
@@ -114,8 +129,5 @@ fn count_tunnels(home: &Cluster, pods: &[Pod], table: &mut Table) -> anyhow::Res
 
 /// TCP handshakes and UDP datagrams together, and packets.
 fn sent(host: &Host) -> anyhow::Result<[u64; 2]> {
-    let text = output(host.command("nstat").args(["--ignore", "--noupdate", "--zeros", "--json"]))?;
-    let counters: serde_json::Value = serde_json::from_str(&text)?;
-    let count = |name| counters["kernel"][name].as_u64().context(name);
-    Ok([count("TcpActiveOpens")? + count("UdpOutDatagrams")?, count("IpOutRequests")?])
+    Ok([host.counter("TcpActiveOpens")? + host.counter("UdpOutDatagrams")?, host.counter("IpOutRequests")?])
 }

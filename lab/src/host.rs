@@ -124,6 +124,13 @@ impl Host {
         feed(self.command("nft").args(["--file", "-"]), rules).map(drop)
     }
 
+    /// One of the kernel's network counters, by `nstat`'s name for it.
+    pub fn counter(&self, name: &str) -> anyhow::Result<u64> {
+        let text = output(self.command("nstat").args(["--ignore", "--noupdate", "--zeros", "--json"]))?;
+        let counters: serde_json::Value = serde_json::from_str(&text)?;
+        counters["kernel"][name].as_u64().with_context(|| format!("there is no counter {name}"))
+    }
+
     pub fn sysctl(&self, name: &str, value: &str) -> anyhow::Result<()> {
         self.run(|| fs::write(format!("/proc/sys/{name}"), value))
             .with_context(|| format!("cannot set {name}"))

@@ -28,6 +28,7 @@ pub use cluster::{Cluster, Node, Pod, PodSpec};
 pub use families::Families;
 pub use host::{Daemon, Host, Process, output, upgrade};
 pub use link::{Conditions, Traffic};
+pub use manifests::put;
 
 pub const TRUST_DOMAIN: &str = "corp.example";
 /// Its pods are in the mesh.

@@ -5,7 +5,18 @@ use std::net::{IpAddr, Ipv4Addr};
 use serde_json::{Value, json};
 
 use crate::cluster::Service;
-use crate::{Cluster, Node, Pod};
+use crate::{Cluster, ENROLLED, Node, Pod};
+
+/// Creates or replaces a policy in the enrolled namespace.
+pub fn put(cluster: &Cluster, kind: &str, name: &str, spec: Value) -> anyhow::Result<()> {
+    let version = match kind {
+        "NetworkPolicy" => "networking.k8s.io/v1",
+        "HTTPRoute" | "GRPCRoute" => "gateway.networking.k8s.io/v1",
+        _ => "causeway.mesh/v1alpha1",
+    };
+    let object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "namespace": ENROLLED}, "spec": spec});
+    Ok(std::fs::write(cluster.manifests().join(format!("{kind}-{name}.json")), object.to_string())?)
+}
 
 pub(crate) fn list(cluster: &Cluster) -> Value {
     let namespaces = cluster.enrolled.iter().map(|(name, enrolled)| {

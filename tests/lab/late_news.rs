@@ -3,15 +3,14 @@
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
 const WITNESS: u16 = 7;
 
 fn has_refused_a_call(pod: &Pod) -> bool {
-    let text = output(pod.command("nstat").args(["--ignore", "--noupdate", "--zeros", "--json"])).unwrap();
-    serde_json::from_str::<Value>(&text).unwrap()["kernel"]["TcpOutRsts"].as_u64().unwrap() > 0
+    pod.counter("TcpOutRsts").unwrap() > 0
 }
 
 /// Pod `web`, and on another node a Service's pods, which do not listen on its port. `cart-0` is terminating.

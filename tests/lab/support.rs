@@ -215,17 +215,6 @@ pub fn assert_reset(read: io::Result<usize>) {
     assert_eq!(read.map_err(|error| error.kind()), Err(io::ErrorKind::ConnectionReset));
 }
 
-/// Creates or replaces a policy in the enrolled namespace.
-pub fn put(cluster: &Cluster, kind: &str, name: &str, spec: Value) -> Result<()> {
-    let version = match kind {
-        "NetworkPolicy" => "networking.k8s.io/v1",
-        "HTTPRoute" | "GRPCRoute" => "gateway.networking.k8s.io/v1",
-        _ => "causeway.mesh/v1alpha1",
-    };
-    let object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name, "namespace": ENROLLED}, "spec": spec});
-    Ok(std::fs::write(cluster.manifests().join(format!("{kind}-{name}.json")), object.to_string())?)
-}
-
 /// Sets the TrafficPolicy of Service `cart`. Unless it says otherwise, traffic returns at once.
 pub fn steer(cluster: &Cluster, mut spec: Value) -> Result<()> {
     spec["targetRefs"] = json!([{"kind": "Service", "name": "cart"}]);
