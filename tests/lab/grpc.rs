@@ -58,8 +58,8 @@ impl Calls {
     }
 }
 
-fn signal(server: &Process, signal: Signal) {
-    kill(Pid::from_raw(server.id().cast_signed()), signal).unwrap();
+fn signal(process: &Process, signal: Signal) {
+    kill(Pid::from_raw(process.id().cast_signed()), signal).unwrap();
 }
 
 #[test]
@@ -85,10 +85,16 @@ fn one_channel_spreads_over_ten_pods_fails_over_and_comes_home_gradually() {
             })
         };
         spread_over(9)?;
+        // Called before it listens, it would be ejected, and then start slowly with next to no calls.
+        signal(&calls.0, Signal::SIGSTOP);
         servers.push(start_server(home, "cart-9", 1)?);
+        signal(&calls.0, Signal::SIGCONT);
         spread_over(10)?;
 
         servers.iter().for_each(|server| signal(server, Signal::SIGUSR1));
+        until("three errors from each", || {
+            calls.all().iter().filter(|call| !call.starts_with("OK")).count() >= 30
+        })?;
         let away = calls.await_only("OK eastus2")?;
         servers.iter().for_each(|server| signal(server, Signal::SIGUSR2));
         let mut errors = BTreeMap::<_, usize>::new();
@@ -98,7 +104,7 @@ fn one_channel_spreads_over_ten_pods_fails_over_and_comes_home_gradually() {
             .for_each(|call| *errors.entry(call.clone()).or_default() += 1);
         assert!(
             errors.len() == 10
-                && errors.iter().all(|(error, count)| error.starts_with("INTERNAL uksouth") && *count <= 3),
+                && errors.iter().all(|(error, count)| error.starts_with("INTERNAL uksouth") && *count == 3),
             "{errors:?}"
         );
 
