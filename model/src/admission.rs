@@ -90,8 +90,6 @@ pub enum Refusal {
     /// Worth trying again shortly: the two nodes may not have heard the same news yet.
     #[error("the destination node cannot put the call through now")]
     Unavailable,
-    #[error("the pod does not accept the connection in time")]
-    Unresponsive,
     /// Like the next, it says nothing of the endpoint's health.
     #[error("the destination node has not heard of the caller yet")]
     TooEarly,

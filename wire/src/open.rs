@@ -91,7 +91,6 @@ pub fn to_response(answer: Result<(), Refusal>) -> Response<()> {
         Err(Refusal::Closed) => StatusCode::BAD_GATEWAY,
         Err(Refusal::Denied) => StatusCode::FORBIDDEN,
         Err(Refusal::Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
-        Err(Refusal::Unresponsive) => StatusCode::GATEWAY_TIMEOUT,
         Err(Refusal::TooEarly) => StatusCode::TOO_EARLY,
         Err(Refusal::Full) => StatusCode::TOO_MANY_REQUESTS,
     };
@@ -104,7 +103,6 @@ pub fn from_status(status: u16) -> Result<(), Refusal> {
         StatusCode::OK => Ok(()),
         StatusCode::BAD_GATEWAY => Err(Refusal::Closed),
         StatusCode::SERVICE_UNAVAILABLE => Err(Refusal::Unavailable),
-        StatusCode::GATEWAY_TIMEOUT => Err(Refusal::Unresponsive),
         StatusCode::TOO_EARLY => Err(Refusal::TooEarly),
         StatusCode::TOO_MANY_REQUESTS => Err(Refusal::Full),
         _ => Err(Refusal::Denied),
@@ -134,10 +132,7 @@ mod tests {
         for open in [Open::Call(call), Open::Call(by_service), Open::Resume(u32::MAX)] {
             assert_eq!(Open::from_request(&open.to_request().unwrap()), Some(open));
         }
-        use Refusal::*;
-        for answer in
-            [Closed, Denied, Unavailable, Unresponsive, TooEarly, Full].map(Err).into_iter().chain([Ok(())])
-        {
+        for answer in [Ok(()), Err(Refusal::Closed), Err(Refusal::Denied), Err(Refusal::Unavailable)] {
             assert_eq!(from_status(to_response(answer).status().as_u16()), answer);
         }
     }

@@ -109,7 +109,7 @@ impl Failure {
             Self::Unknown
                 | Self::NotNow(_)
                 | Self::Unreachable(_)
-                | Self::Refused(Refusal::Unavailable | Refusal::Unresponsive | Refusal::TooEarly)
+                | Self::Refused(Refusal::Unavailable | Refusal::TooEarly)
         )
     }
 
@@ -118,7 +118,7 @@ impl Failure {
             self,
             Self::Unreachable(_)
                 | Self::MaybeDelivered
-                | Self::Refused(Refusal::Closed | Refusal::Unavailable | Refusal::Unresponsive)
+                | Self::Refused(Refusal::Closed | Refusal::Unavailable)
         )
     }
 }
@@ -228,8 +228,9 @@ pub async fn pick<R: Reach>(
             (place.purpose() == Purpose::LastResort, dialler.path(target, |path| path.is_good()));
         let counts = first_pass && latest.is_the_hosts() && reachable.unwrap_or(true);
         search.owes_a_retry = if counts { place.record(false) } else { last_resort && latest.is_the_hosts() };
-        // Waiting for news is no retry.
-        search.owes_a_retry &= !matches!(latest, Failure::Refused(Refusal::Unavailable));
+        // Waiting for news is no retry. A pod that is too busy to accept takes longer than this to be unavailable.
+        search.owes_a_retry &=
+            !matches!(latest, Failure::Refused(Refusal::Unavailable)) || started.elapsed() > HOLD;
         search.owes_a_retry |= matches!(latest, Failure::Repeatable);
         let at_home = !matches!(target, Target::Pod { cluster, .. } if cluster != mesh.cluster());
         search.denied_at_home |=

@@ -45,10 +45,10 @@ impl App {
     pub async fn dial(socket: io::Result<Socket>, to: SocketAddr) -> Result<Self, Refusal> {
         Self::connect(socket, to).await.map_err(|error| match error.kind() {
             ErrorKind::ConnectionRefused => Refusal::Closed,
-            kind => {
+            _ => {
                 static LOG: Throttle = Throttle::new();
                 LOG.warn(format_args!("cannot dial {to}: {error}"));
-                if kind == ErrorKind::TimedOut { Refusal::Unresponsive } else { Refusal::Unavailable }
+                Refusal::Unavailable
             }
         })
     }
