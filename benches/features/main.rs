@@ -7,7 +7,7 @@ mod names;
 mod requests;
 
 use causeway_lab::bench::{self, Summary, setting};
-use causeway_lab::{Cluster, Families, Host, Lab, Plan, PodSpec, programs, usage};
+use causeway_lab::{Cluster, Families, Host, Lab, Plan, PodSpec, usage};
 
 const PORT: u16 = 80;
 
@@ -36,8 +36,9 @@ fn main() -> anyhow::Result<()> {
             ..Plan::default()
         })?;
         let _redis = Host::router().spawn("redis-server", ["--save", "", "--protected-mode", "no"])?;
-        programs::await_port(&Host::router(), 6379)?;
         let home = &mut lab.clusters[0];
+        home.nodes[0].proxy.await_log("connected to Redis", 1)?;
+        bench::enforce_policies(home, &[PORT])?;
         let web = home.add_pod(PodSpec::new("web", 0))?;
         requests::compare(home, &web, effort)?;
         names::compare(home, &web, effort)?;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use anyhow::ensure;
-use causeway_lab::programs::{nginx, scrape, wrk};
+use causeway_lab::programs::{nginx, wrk};
 use causeway_lab::{Cluster, ENROLLED, Families, Pod, PodSpec, eventually, output, path, put};
 use serde_json::{Value, json};
 
@@ -33,27 +33,29 @@ struct Load {
 pub fn compare(home: &mut Cluster, web: &Pod, effort: Effort) -> anyhow::Result<()> {
     let features = [
         ("TCP", Feature::Tcp { ipv6: false }),
-        ("TCP, by IPv6", Feature::Tcp { ipv6: true }),
+        ("TCP, to an IPv6 address", Feature::Tcp { ipv6: true }),
         ("HTTP", Feature::Http),
         ("A rate limit, 1 key", Feature::Limit { scope: "PerNode", keys: 1 }),
         ("A rate limit, 50,000 keys", Feature::Limit { scope: "PerNode", keys: KEYS }),
         ("Shared through Redis, 1 key", Feature::Limit { scope: "Global", keys: 1 }),
         ("Shared through Redis, 50,000 keys", Feature::Limit { scope: "Global", keys: KEYS }),
-        ("1 route", Feature::Routes(1)),
-        ("64 routes", Feature::Routes(64)),
+        ("A route of 16 rules", Feature::Routes(1)),
+        ("64 of those", Feature::Routes(64)),
     ];
     let (mut rows, mut servers) = (Vec::new(), Vec::new());
+    let site = format!(r#"listen [::]:{PORT} backlog=4096; return 200 "hello";"#);
     for (number, (label, feature)) in features.iter().enumerate() {
         let app = format!("cart{number}");
-        servers.push(nginx(&home.add_pod(PodSpec::new(&app, 1))?.host, PORT, r#"return 200 "hello";"#)?);
+        servers.push(nginx(&home.add_pod(PodSpec::new(&app, 1))?.host, PORT, &site)?);
         rows.push((*label, deploy(home, web, &app, feature)?));
     }
     print_rates("Requests on 64 connections", home, &rows, effort, |Load { url, script }| {
         let [requests, microseconds, ..] = wrk(web, effort.seconds, 64, url, &["-s", script])?;
         Ok((requests, requests * 1e6 / microseconds))
     })?;
-    let metrics = scrape(&home.nodes[0].proxy.host, 15020)?;
-    ensure!(metrics.contains("\ncauseway_rate_limit_fallback 0\n"), "Redis was not in use");
+    let log = home.nodes[0].proxy.log();
+    let since = log.split_once("connected to Redis").unwrap_or_default().1;
+    ensure!(!since.contains("keeps to its own share"), "Redis was not always in use");
     Ok(())
 }
 

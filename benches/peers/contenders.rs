@@ -7,9 +7,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use causeway_lab::{
-    Cluster, ENROLLED, Host, Lab, Pod, PodSpec, Process, UNENROLLED, eventually, output, path, programs,
+    ENROLLED, Host, Lab, Pod, PodSpec, Process, UNENROLLED, eventually, output, path, programs,
 };
-use serde_json::json;
 
 use crate::{envoy, requests, ztunnel};
 
@@ -62,19 +61,6 @@ impl Contender {
         std::thread::sleep(Duration::from_millis(500));
         killed
     }
-}
-
-/// Every call through Causeway must pass a NetworkPolicy and an AccessPolicy. The peers are given none.
-pub fn enforce_policies(cluster: &Cluster) -> anyhow::Result<()> {
-    let (metadata, ports) = (json!({"name": "bench", "namespace": ENROLLED}), [HTTP, GRPC, IPERF]);
-    let callers = json!([{"cluster": "uksouth", "namespace": ENROLLED, "serviceAccount": "*"}]);
-    let policies = json!([
-        {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata,
-         "spec": {"podSelector": {}, "ingress": [{"from": [{"podSelector": {}}]}]}},
-        {"apiVersion": "causeway.mesh/v1alpha1", "kind": "AccessPolicy", "metadata": metadata,
-         "spec": {"podSelector": {}, "allow": [{"from": callers, "ports": ports}]}},
-    ]);
-    Ok(fs::write(cluster.manifests().join("policies.json"), policies.to_string())?)
 }
 
 pub fn near(lab: &mut Lab) -> anyhow::Result<Vec<Contender>> {

@@ -48,7 +48,8 @@ fn run() -> anyhow::Result<()> {
         link: Some(long_link::LINK),
         ..Plan::default()
     })?;
-    lab.clusters.iter().try_for_each(contenders::enforce_policies)?;
+    let ports = [contenders::HTTP, contenders::GRPC, contenders::IPERF];
+    lab.clusters.iter().try_for_each(|cluster| bench::enforce_policies(cluster, &ports))?;
     let wanted = |loads: &'static [Load]| {
         loads.iter().filter(|load| only.split('|').any(|part| load.name.contains(part))).collect::<Vec<_>>()
     };

@@ -35,6 +35,35 @@ pub const STEADY: Churn = Churn { per_second: 20, place: Place::Home };
 /// Its manifest takes longer to read, and no version of it may be passed over.
 const IN_WIDE: Churn = Churn { per_second: 10, place: Place::Wide };
 
+/// How long the news of each change took.
+#[derive(Default)]
+pub struct Delays {
+    /// To reach the last proxy.
+    whole: Vec<Duration>,
+    /// To leave the API server, if it came through one.
+    api_server: Vec<Duration>,
+}
+
+impl Delays {
+    pub fn append(&mut self, other: Self) {
+        self.whole.extend(other.whole);
+        self.api_server.extend(other.api_server);
+    }
+
+    /// Holds them to the goal, and returns their p50 and p99 for a cell.
+    pub fn judge(&self, table: &mut Table) -> String {
+        let [usual, slow] = [50, 99].map(|rank| percentile(&self.whole, rank));
+        table.expect("a change everywhere in under 1 s", slow < Duration::from_secs(1));
+        match self.api_server.is_empty() {
+            true => format!("{usual:.0?}, {slow:.0?}"),
+            false => format!(
+                "{usual:.0?}, {slow:.0?} (the API server's p99: {:.0?})",
+                percentile(&self.api_server, 99)
+            ),
+        }
+    }
+}
+
 /// The CPU time of the controller, and of one proxy.
 type Use = [Duration; 2];
 
@@ -59,12 +88,7 @@ fn at_rest(home: &Cluster) -> anyhow::Result<[f64; 2]> {
 }
 
 impl Mesh {
-    /// Returns how long the news of each change took to reach the last proxy.
-    pub fn change_while(
-        &mut self,
-        churn: Churn,
-        goes_on: impl Fn(usize) -> bool,
-    ) -> anyhow::Result<Vec<Duration>> {
+    pub fn change_while(&mut self, churn: Churn, goes_on: impl Fn(usize) -> bool) -> anyhow::Result<Delays> {
         let (mut made, started) = (Vec::new(), Instant::now());
         while goes_on(made.len()) {
             ensure!(started.elapsed() < PATIENCE, "it has gone on too long");
@@ -85,11 +109,17 @@ impl Mesh {
             (count == self.fleet.size.load(SeqCst)).then(|| last - *at)
         };
         wait("every proxy to hear of every change", || made.iter().all(|each| delay(each).is_some()))?;
-        Ok(made.iter().filter_map(delay).collect())
+        let announced = |(change, at): &(usize, Instant)| {
+            Some(*self.world.api_server.as_ref()?.announced.lock().ok()?.get(change)? - *at)
+        };
+        Ok(Delays {
+            whole: made.iter().filter_map(delay).collect(),
+            api_server: made.iter().filter_map(announced).collect(),
+        })
     }
 
     /// Each change's delay, and what one adds to the use at rest.
-    fn cost(&mut self, churn: Churn, home: &Cluster, idle: [f64; 2]) -> anyhow::Result<(Vec<Duration>, Use)> {
+    fn cost(&mut self, churn: Churn, home: &Cluster, idle: [f64; 2]) -> anyhow::Result<(Delays, Use)> {
         let count = CHANGES.max(10 * churn.per_second);
         let (delays, cpu, time) = metered(home, || self.change_while(churn, |made| made < count))?;
         let delays = delays?;
@@ -133,9 +163,8 @@ impl Mesh {
         let per_second = self.fleet.size.load(SeqCst) / NODES_TO_A_CHANGE;
         let mut measure = |row, churn| {
             let (delays, [controller, _]) = self.cost(churn, home, idle)?;
-            let [usual, slow] = [50, 99].map(|rank| percentile(&delays, rank));
-            table.expect("a change everywhere in under 1 s", slow < Duration::from_secs(1));
-            table.put(row, format!("{usual:.0?}, {slow:.0?}"));
+            let cell = delays.judge(table);
+            table.put(row, cell);
             anyhow::Ok(controller)
         };
         let in_proportion = measure(

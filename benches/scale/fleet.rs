@@ -105,7 +105,7 @@ impl Fleet {
     }
 
     async fn listen(&self, input: impl AsyncRead + Unpin, in_step: &mut bool) -> anyhow::Result<!> {
-        let (mut input, marker) = (BufReader::with_capacity(16 << 10, input), format!(r#""uid":"{CHANGE}"#));
+        let mut input = BufReader::with_capacity(16 << 10, input);
         loop {
             let (length, mut bytes) = (input.read_u32().await?, Vec::new());
             let mut body = (&mut input).take(length.into());
@@ -125,15 +125,18 @@ impl Fleet {
             }
             // The pod itself may come in an earlier message.
             let (_, slices) = text.split_once(r#""slices":"#).unwrap_or_default();
-            let changes =
-                slices.split(&marker).skip(1).filter_map(|rest| rest.split_once('"')?.0.parse().ok());
-            for change in BTreeSet::from_iter(changes) {
+            for change in changes_in(slices) {
                 let mut heard = self.heard.lock().expect("nothing panics with the lock held");
                 let count = heard.get(&change).map_or(0, |(count, _)| *count);
                 heard.insert(change, (count + 1, Instant::now()));
             }
         }
     }
+}
+
+/// The numbers of the timed pods that this JSON names.
+pub fn changes_in(json: &str) -> BTreeSet<usize> {
+    json.split(CHANGE).skip(1).filter_map(|rest| rest.split_once('"')?.0.parse().ok()).collect()
 }
 
 fn framed(message: &impl Serialize) -> anyhow::Result<Vec<u8>> {

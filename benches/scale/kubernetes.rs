@@ -2,14 +2,18 @@
 //! statuses that no kubelet is here to give them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use causeway_lab::{Daemon, Host, Process, eventually, output, path};
 use serde_json::{Value, json};
 
+use crate::fleet::changes_in;
 use crate::world::CLUSTERS;
 
 const SERVER: &str = "https://127.0.0.1:6443";
@@ -22,6 +26,8 @@ pub struct ApiServer {
     admin_token: String,
     /// What each group of objects was last, by key.
     written: HashMap<String, BTreeMap<String, String>>,
+    /// When a plain watch heard of each change, which no controller could have done much sooner.
+    pub announced: Arc<Mutex<HashMap<usize, Instant>>>,
     own_writes: usize,
     /// As of the latest of its own.
     pub others_writes: usize,
@@ -52,11 +58,13 @@ impl ApiServer {
             host,
             admin_token,
             written: HashMap::new(),
+            announced: Arc::default(),
             own_writes: 0,
             others_writes: 0,
             _programs: programs,
         };
         eventually("the API server", || server.kubectl("get --raw /readyz"))?;
+        server.watch_slices()?;
         let ca = path(CLUSTERS[0]).join("ca");
         for line in [
             format!("create namespace {NAMESPACE}"),
@@ -123,21 +131,41 @@ impl ApiServer {
         )?;
         let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": name});
         let request = json!({"spec": {"audiences": ["causeway.mesh"], "boundObjectRef": bound}});
-        let answer = output(
-            self.host
-                .command("curl")
-                .args([
-                    "--insecure",
-                    "--noproxy",
-                    "*",
-                    "--fail-with-body",
-                    "--oauth2-bearer",
-                    &self.admin_token,
-                ])
-                .args(["--json", &request.to_string()])
-                .arg(format!("{SERVER}/api/v1/namespaces/{NAMESPACE}/serviceaccounts/causeway-proxy/token")),
-        )?;
+        let path = format!("api/v1/namespaces/{NAMESPACE}/serviceaccounts/causeway-proxy/token");
+        let answer = output(self.curl(&path).args(["--json", &request.to_string()]))?;
         Ok(serde_json::from_str::<Value>(&answer)?["status"]["token"].as_str().context("no token")?.into())
+    }
+
+    /// How many of the namespace's pods have the condition.
+    pub fn captured(&self, namespace: &str) -> anyhow::Result<usize> {
+        let pods = output(&mut self.curl(&format!("api/v1/namespaces/{namespace}/pods")))?;
+        Ok(pods.matches(r#""causeway.mesh/Captured""#).count())
+    }
+
+    /// Until the API server ends.
+    fn watch_slices(&self) -> anyhow::Result<()> {
+        let mut curl = self.curl("apis/discovery.k8s.io/v1/endpointslices?watch=true");
+        let (mut curl, announced) =
+            (curl.arg("--no-buffer").stdout(Stdio::piped()).spawn()?, self.announced.clone());
+        let events = BufReader::new(curl.stdout.take().context("no pipe")?).lines().map_while(Result::ok);
+        std::thread::spawn(move || {
+            for change in events.flat_map(|event| changes_in(&event)) {
+                let mut announced = announced.lock().expect("nothing panics with the lock held");
+                announced.entry(change).or_insert_with(Instant::now);
+            }
+            curl.wait()
+        });
+        Ok(())
+    }
+
+    fn curl(&self, path: &str) -> Command {
+        let line = format!(
+            "-sS --insecure --noproxy * --fail-with-body --oauth2-bearer {} {SERVER}/{path}",
+            self.admin_token
+        );
+        let mut curl = self.host.command("curl");
+        curl.args(line.split(' '));
+        curl
     }
 
     fn kubectl(&self, line: &str) -> anyhow::Result<String> {

@@ -18,11 +18,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use causeway_lab::bench::{self, percentile};
+use causeway_lab::bench;
 use causeway_lab::{Daemon, Lab, Plan, path, usage};
 use causeway_wire::control::Hello;
 
-use crate::churn::STEADY;
+use crate::churn::{Delays, STEADY};
 use crate::fleet::Fleet;
 use crate::kubernetes::ApiServer;
 use crate::world::{CLUSTERS, NAMESPACES, NODES, POD_RANGE, REPLICAS, SERVICES, WIDE, World};
@@ -170,7 +170,7 @@ fn load(proxy: &mut Daemon, table: &mut Table) -> anyhow::Result<()> {
 impl Mesh {
     /// Starts the simulated proxies of these blocks.
     fn connect(&mut self, blocks: impl Iterator<Item = usize>, table: &mut Table) -> anyhow::Result<()> {
-        let (writes, mut reported) = (self.others_writes(), 0);
+        let (writes, mut reported) = (self.world.api_server.as_ref().map(|server| server.others_writes), 0);
         for block in blocks {
             let (nodes, services) = (block * NODES..(block + 1) * NODES, NAMESPACES * SERVICES);
             // The first pod of each namespace comes and goes, so it asks for no certificate.
@@ -195,20 +195,21 @@ impl Mesh {
         }
     }
 
-    fn others_writes(&self) -> Option<usize> {
-        Some(self.world.api_server.as_ref()?.others_writes)
-    }
-
     /// The controller writes a condition on each pod that is new to the mesh, and must pass on changes meanwhile.
     fn await_conditions(&mut self, writes: usize, table: &mut Table) -> anyhow::Result<()> {
-        let (started, mut delays) = (Instant::now(), Vec::new());
-        while delays.is_empty() || self.others_writes() < Some(writes) {
+        let (started, mut delays) = (Instant::now(), Delays::default());
+        loop {
+            delays.append(self.change_while(STEADY, |count| count < 100)?);
+            let server = self.world.api_server.as_ref().context("no API server")?;
+            // The count costs the API server nothing. A namespace's first pod is never reported.
+            let last = format!("team-{}", self.blocks * NAMESPACES - 1);
+            if server.others_writes >= writes && server.captured(&last)? >= SERVICES * REPLICAS - 1 {
+                break;
+            }
             ensure!(started.elapsed() < 5 * PATIENCE, "gave up waiting for the pods' conditions");
-            delays.extend(self.change_while(STEADY, |count| count < 100)?);
         }
-        table.expect("a change everywhere in under 1 s", percentile(&delays, 99) < Duration::from_secs(1));
-        let cell = format!("{:.0?}, {:.0?}", started.elapsed(), percentile(&delays, 99));
-        table.put("New pods all have their conditions after a further, and a change's p99 meanwhile", cell);
+        let cell = format!("{:.0?}; {}", started.elapsed(), delays.judge(table));
+        table.put("New pods all have their conditions after a further; a change meanwhile", cell);
         self.settle()
     }
 
@@ -227,9 +228,8 @@ impl Mesh {
         fleet.renew.send_replace(());
         let delays = self.change_while(STEADY, |_| fleet.certificates.load(SeqCst) < wanted)?;
         ensure!(fleet.ended.load(SeqCst) == ended, "sessions ended during the renewals");
-        table.expect("a change everywhere in under 1 s", percentile(&delays, 99) < Duration::from_secs(1));
-        let cell = format!("{wanted} in {:.1?}, {:.0?}", started.elapsed(), percentile(&delays, 99));
-        table.put("All renew at once: certificates, and a change's p99 meanwhile", cell);
+        let cell = format!("{wanted} in {:.1?}; {}", started.elapsed(), delays.judge(table));
+        table.put("All renew at once: certificates; a change meanwhile", cell);
         Ok(())
     }
 

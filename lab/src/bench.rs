@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde_json::json;
 
-use crate::{recent_logs, require, sandbox};
+use crate::{Cluster, ENROLLED, put, recent_logs, require, sandbox};
 
 /// Runs `benchmark` in a sandbox. Each of `programs` comes with its Debian package.
 pub fn main(programs: &[(&str, &str)], benchmark: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
@@ -29,6 +30,23 @@ pub fn setting(name: &str, default: usize) -> anyhow::Result<usize> {
 /// The binary that `CAUSEWAY` names.
 pub fn binary(default: &str) -> std::io::Result<PathBuf> {
     std::path::absolute(std::env::var_os("CAUSEWAY").unwrap_or(default.into()))
+}
+
+/// Every call through Causeway must then pass a NetworkPolicy and an AccessPolicy.
+pub fn enforce_policies(cluster: &Cluster, ports: &[u16]) -> anyhow::Result<()> {
+    let callers = json!([{"cluster": "uksouth", "namespace": ENROLLED, "serviceAccount": "*"}]);
+    put(
+        cluster,
+        "NetworkPolicy",
+        "bench",
+        json!({"podSelector": {}, "ingress": [{"from": [{"podSelector": {}}]}]}),
+    )?;
+    put(
+        cluster,
+        "AccessPolicy",
+        "bench",
+        json!({"podSelector": {}, "allow": [{"from": callers, "ports": ports}]}),
+    )
 }
 
 pub fn percentile(times: &[Duration], percent: usize) -> Duration {
