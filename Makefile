@@ -43,9 +43,9 @@ lint:
 	ruff format --no-cache --check --line-length 110 tests
 	git ls-files '*.sh' .ci/run | xargs shellcheck --external-sources --source-path=SCRIPTDIR
 
-# The harness only starts programs, so it needs no optimised build of its own.
+# Only the harness's own code is optimised: it shares the cores, and stands in for 1,000 proxies.
 BENCH := CHART=$(abspath $(TARGET))/failover.svg CAUSEWAY=$(abspath $(BINARY)) ZTUNNEL=$(abspath $(ZTUNNEL)) ENVOY=$(HOME)/.cache/causeway/envoy/envoy/_bin/envoy \
-	cargo bench --locked --workspace --profile dev
+	cargo bench --locked --workspace --profile dev --config profile.dev.package.causeway.opt-level=2
 BENCHES := peers failover upgrade sharing features scale
 
 bench: build

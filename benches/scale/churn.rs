@@ -36,7 +36,6 @@ pub const STEADY: Churn = Churn { per_second: 20, place: Place::Home };
 const IN_WIDE: Churn = Churn { per_second: 10, place: Place::Wide };
 
 /// How long the news of each change took.
-#[derive(Default)]
 pub struct Delays {
     /// To reach the last proxy.
     whole: Vec<Duration>,
@@ -45,11 +44,6 @@ pub struct Delays {
 }
 
 impl Delays {
-    pub fn append(&mut self, other: Self) {
-        self.whole.extend(other.whole);
-        self.api_server.extend(other.api_server);
-    }
-
     /// Holds them to the goal, and returns their p50 and p99 for a cell.
     pub fn judge(&self, table: &mut Table) -> String {
         let [usual, slow] = [50, 99].map(|rank| percentile(&self.whole, rank));
@@ -167,14 +161,17 @@ impl Mesh {
             table.put(row, cell);
             anyhow::Ok(controller)
         };
+        let (before, started) = (usage::cpu(std::process::id())?, Instant::now());
         let in_proportion = measure(
             "At a change a second for 20 nodes, each reaches all, p50 and p99",
             Churn { per_second, ..STEADY },
         )?;
+        let own = (usage::cpu(std::process::id())? - before).div_duration_f64(started.elapsed());
         let steady = measure("At 20 a second, each reaches all", STEADY)?;
         measure("The same from the peers", Churn { place: Place::Peer, ..STEADY })?;
         table.put_flat("The controller's CPU for each, at the first rate", in_proportion);
-        table.put("And at the second", format!("{steady:.1?}"));
+        table.put("The simulated proxies then take", format!("{:.0}% of a core", own * 100.0));
+        table.put("And the controller at the second", format!("{steady:.1?}"));
         Ok(())
     }
 }

@@ -28,9 +28,6 @@ pub struct ApiServer {
     written: HashMap<String, BTreeMap<String, String>>,
     /// When a plain watch heard of each change, which no controller could have done much sooner.
     pub announced: Arc<Mutex<HashMap<usize, Instant>>>,
-    own_writes: usize,
-    /// As of the latest of its own.
-    pub others_writes: usize,
     _programs: [Process; 2],
 }
 
@@ -59,8 +56,6 @@ impl ApiServer {
             admin_token,
             written: HashMap::new(),
             announced: Arc::default(),
-            own_writes: 0,
-            others_writes: 0,
             _programs: programs,
         };
         eventually("the API server", || server.kubectl("get --raw /readyz"))?;
@@ -108,14 +103,10 @@ impl ApiServer {
         let gone = old.keys().filter(|key| !new.contains_key(*key));
         let puts = new.iter().filter(|(key, json)| old.get(*key) != Some(json));
         // One at a time, since a watch that resumes expects each to have a revision of its own.
-        let steps = gone
+        let mut steps = gone
             .map(|key| ("deleterange", json!({"key": encode(key)})))
             .chain(puts.map(|(key, json)| ("put", json!({"key": encode(key), "value": encode(json)}))));
-        let tell = |(verb, body): (_, Value)| tell_etcd(verb, &body.to_string());
-        for revision in self.host.run(|| steps.map(tell).collect::<anyhow::Result<Vec<_>>>())? {
-            self.own_writes += 1;
-            self.others_writes = revision - self.own_writes;
-        }
+        self.host.run(|| steps.try_for_each(|(verb, body)| tell_etcd(verb, &body.to_string())))?;
         self.written.insert(group.into(), new);
         Ok(())
     }
@@ -136,17 +127,13 @@ impl ApiServer {
         Ok(serde_json::from_str::<Value>(&answer)?["status"]["token"].as_str().context("no token")?.into())
     }
 
-    /// How many of the namespace's pods have the condition.
-    pub fn captured(&self, namespace: &str) -> anyhow::Result<usize> {
-        let pods = output(&mut self.curl(&format!("api/v1/namespaces/{namespace}/pods")))?;
-        Ok(pods.matches(r#""causeway.mesh/Captured""#).count())
-    }
-
     /// Until the API server ends.
     fn watch_slices(&self) -> anyhow::Result<()> {
         let mut curl = self.curl("apis/discovery.k8s.io/v1/endpointslices?watch=true");
-        let (mut curl, announced) =
-            (curl.arg("--no-buffer").stdout(Stdio::piped()).spawn()?, self.announced.clone());
+        let (mut curl, announced) = (
+            curl.arg("--no-buffer").stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?,
+            self.announced.clone(),
+        );
         let events = BufReader::new(curl.stdout.take().context("no pipe")?).lines().map_while(Result::ok);
         std::thread::spawn(move || {
             for change in events.flat_map(|event| changes_in(&event)) {
@@ -178,16 +165,14 @@ impl ApiServer {
     }
 }
 
-/// Returns its revision, which counts every write.
-fn tell_etcd(verb: &str, body: &str) -> anyhow::Result<usize> {
+fn tell_etcd(verb: &str, body: &str) -> anyhow::Result<()> {
     let mut etcd = TcpStream::connect(ETCD)?;
     etcd.write_all(
         format!("POST /v3/kv/{verb} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
     )?;
     let answer = io::read_to_string(etcd)?;
     ensure!(answer.starts_with("HTTP/1.0 200"), "etcd answered {answer}");
-    let answer: Value = serde_json::from_str(answer.split_once("\r\n\r\n").context("no body")?.1)?;
-    Ok(answer["header"]["revision"].as_str().context("no revision")?.parse()?)
+    Ok(())
 }
 
 fn key(json: &str) -> anyhow::Result<String> {

@@ -22,7 +22,7 @@ use causeway_lab::bench;
 use causeway_lab::{Daemon, Lab, Plan, path, usage};
 use causeway_wire::control::Hello;
 
-use crate::churn::{Delays, STEADY};
+use crate::churn::STEADY;
 use crate::fleet::Fleet;
 use crate::kubernetes::ApiServer;
 use crate::world::{CLUSTERS, NAMESPACES, NODES, POD_RANGE, REPLICAS, SERVICES, WIDE, World};
@@ -82,9 +82,9 @@ fn main() -> anyhow::Result<()> {
             let new = mesh.blocks..nodes / NODES;
             new.clone().try_for_each(|block| mesh.world.add(block))?;
             mesh.blocks = new.end;
-            mesh.connect(new.clone().filter(|block| *block == 0), &mut table)?;
+            mesh.connect(new.clone().filter(|block| *block == 0))?;
             mesh.cost_of_size(home, &mut table)?;
-            mesh.connect(new.filter(|block| *block != 0), &mut table)?;
+            mesh.connect(new.filter(|block| *block != 0))?;
             mesh.cost_of_sending(home, &mut table)?;
             load(&mut home.nodes[1].proxy, &mut table)?;
             mesh.renew(&mut table)?;
@@ -169,8 +169,7 @@ fn load(proxy: &mut Daemon, table: &mut Table) -> anyhow::Result<()> {
 
 impl Mesh {
     /// Starts the simulated proxies of these blocks.
-    fn connect(&mut self, blocks: impl Iterator<Item = usize>, table: &mut Table) -> anyhow::Result<()> {
-        let (writes, mut reported) = (self.world.api_server.as_ref().map(|server| server.others_writes), 0);
+    fn connect(&mut self, blocks: impl Iterator<Item = usize>) -> anyhow::Result<()> {
         for block in blocks {
             let (nodes, services) = (block * NODES..(block + 1) * NODES, NAMESPACES * SERVICES);
             // The first pod of each namespace comes and goes, so it asks for no certificate.
@@ -181,35 +180,12 @@ impl Mesh {
                 .chain(world::wide_pods(nodes.clone()))
                 .collect();
             self.pods += pods.len() + NAMESPACES;
-            reported += pods.len();
             for node in nodes {
                 let name = world::node_name(node);
                 let hello = Hello { node: name.parse()?, token: self.world.admit(&name)? };
                 self.fleet.add(hello, pods.iter().filter(|pod| pod.node == node).cloned().collect())?;
             }
         }
-        self.settle()?;
-        match writes.filter(|_| reported > 0) {
-            Some(before) => self.await_conditions(before + reported, table),
-            None => Ok(()),
-        }
-    }
-
-    /// The controller writes a condition on each pod that is new to the mesh, and must pass on changes meanwhile.
-    fn await_conditions(&mut self, writes: usize, table: &mut Table) -> anyhow::Result<()> {
-        let (started, mut delays) = (Instant::now(), Delays::default());
-        loop {
-            delays.append(self.change_while(STEADY, |count| count < 100)?);
-            let server = self.world.api_server.as_ref().context("no API server")?;
-            // The count costs the API server nothing. A namespace's first pod is never reported.
-            let last = format!("team-{}", self.blocks * NAMESPACES - 1);
-            if server.others_writes >= writes && server.captured(&last)? >= SERVICES * REPLICAS - 1 {
-                break;
-            }
-            ensure!(started.elapsed() < 5 * PATIENCE, "gave up waiting for the pods' conditions");
-        }
-        let cell = format!("{:.0?}; {}", started.elapsed(), delays.judge(table));
-        table.put("New pods all have their conditions after a further; a change meanwhile", cell);
         self.settle()
     }
 

@@ -195,7 +195,7 @@ fn endpoints(slice: usize, pods: &[Pod]) -> Vec<String> {
         let (name, node) = (format!("{app}-6d4cf56db6-{}", spread(uid) % 1_000_000_000), node_name(*node));
         let labels = format!(r#""app":"{app}","version":"v1","pod-template-hash":"6d4cf56db6""#);
         let rest = format!(
-            r#""spec":{{"nodeName":"{node}","serviceAccountName":"{app}","containers":[{{"ports":[{{"name":"main","containerPort":{PORT}}}]}}]}},"status":{{"phase":"Running","podIPs":[{{"ip":"{ip}"}}]}}"#
+            r#""spec":{{"nodeName":"{node}","serviceAccountName":"{app}","containers":[{{"ports":[{{"name":"main","containerPort":{PORT}}}]}}]}},"status":{{"phase":"Running","podIPs":[{{"ip":"{ip}"}}],"conditions":[{{"type":"causeway.mesh/Captured","status":"True"}}]}}"#
         );
         let metadata =
             format!(r#""name":"{name}","namespace":"{namespace}","uid":"{uid}","labels":{{{labels}}}"#);

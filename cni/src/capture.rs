@@ -80,6 +80,7 @@ impl Capture {
             let raw = families.iter().map(raw).collect::<io::Result<_>>()?;
             Ok((Tables::open()?, raw, intake))
         })?;
+        intake.listeners.iter().try_for_each(sockets::limit_unread)?;
         let address =
             |(ip, listener): (&IpAddr, _)| sockets::port(listener).map(|port| SocketAddr::new(*ip, port));
         let listeners = families.iter().zip(&intake.listeners).map(address).collect::<io::Result<_>>()?;
@@ -229,6 +230,7 @@ impl Capture {
     /// An unconnected socket that reaches only this pod, whatever it dials, and appears to come from `source`.
     pub fn socket_into_pod(&self, source: IpAddr) -> io::Result<Socket> {
         let socket = self.socket(source)?;
+        sockets::limit_unread(&socket)?;
         sockets::make_transparent(&socket, source)?;
         socket.set_mark(rules::INWARD)?;
         // Leaves the choice of port to `connect`, which may share one between destinations.

@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use crate::context;
@@ -23,6 +24,17 @@ pub(crate) fn face_application(socket: &Socket) -> io::Result<()> {
     socket.set_keepalive(true)?;
     prefer_cubic(socket);
     Ok(())
+}
+
+/// For the hop within a pod, before the handshake. Left to itself the kernel queues megabytes behind each stalled
+/// stream, outside the proxy's budget, and once TCP's memory runs out every connection on the node stalls.
+pub(crate) fn limit_unread(socket: &Socket) -> io::Result<()> {
+    set_receive_room(socket, 512 << 10)
+}
+
+/// The kernel doubles it. Without the privilege, it is cut to what the host allows.
+pub(crate) fn set_receive_room(socket: &Socket, room: usize) -> io::Result<()> {
+    setsockopt(socket, sockopt::RcvBufForce, &room).or_else(|_| socket.set_recv_buffer_size(room))
 }
 
 /// Where the host's default is BBR, its pacing costs a short hop a third of its speed.

@@ -18,6 +18,34 @@ fn descriptors(lab: &Lab) -> Vec<usize> {
     lab.clusters.iter().map(count).collect()
 }
 
+/// In the proxy's own sockets in that pod, which its budget does not count.
+fn assert_little_is_unread(pod: &Pod, filter: &str, count: usize) -> Result<()> {
+    let sockets = output(pod.command("ss").args(["-Htn", "state", "established", filter]))?;
+    let queue = |line: &str| line.split_whitespace().next().unwrap_or_default().parse();
+    let unread = sockets.lines().map(queue).collect::<Result<Vec<usize>, _>>()?;
+    ensure!(unread.len() == count && unread.iter().all(|bytes| (1..=1 << 20).contains(bytes)), "{unread:?}");
+    Ok(())
+}
+
+#[test]
+fn a_stalled_upload_leaves_little_in_the_kernel() {
+    sandboxed(|| {
+        let Across { lab: _lab, web, cart, service } = Across::start(&[PORT])?;
+        serve(&cart, PORT, |stream| {
+            std::io::copy(&mut (&stream).take(64 << 20), &mut std::io::sink())?;
+            loop {
+                std::thread::park();
+            }
+        });
+        let mut stream = eventually("the Service", || Ok(connect(&web, (service, PORT))?))?;
+        let block = noise(1, 1 << 20);
+        (0..64).try_for_each(|_| stream.write_all(&block))?;
+        stream.set_write_timeout(Some(Duration::from_secs(2)))?;
+        while stream.write_all(&block).is_ok() {}
+        assert_little_is_unread(&web, "sport = :15001", 1)
+    });
+}
+
 #[test]
 fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
     over_both(|| {
@@ -31,6 +59,8 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
         let (counter, payload) = (sent.clone(), block.clone());
         serve(&cart, FIREHOSE, move |mut stream| {
             stream.set_write_timeout(None)?;
+            // All the lab's nodes share one kernel's memory for TCP, which 100 full buffers could use up.
+            socket2::SockRef::from(&stream).set_send_buffer_size(256 << 10)?;
             loop {
                 stream.write_all(&payload)?;
                 counter.fetch_add(1, SeqCst);
@@ -59,6 +89,8 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
             std::thread::sleep(Duration::from_millis(500));
             sent.load(SeqCst) == before
         })?;
+
+        assert_little_is_unread(&cart, &format!("dport = :{FIREHOSE}"), stalled.len())?;
 
         // They share one tunnel with the small stream, and nothing waits in it ahead of that stream.
         assert_eq!(tunnel_count(reader), 1);

@@ -3,7 +3,6 @@
 use std::io::{self, Read};
 
 use nix::libc;
-use nix::sys::socket::{setsockopt, sockopt};
 use socket2::Socket;
 
 use super::{
@@ -23,7 +22,7 @@ pub(crate) fn listen_for_held() -> io::Result<Socket> {
     // Room for a burst of thousands; a SYN that overflows costs its sender a second. A user namespace
     // may not force the size, and gets what the system allows.
     let room = 4 << 20;
-    setsockopt(&socket, sockopt::RcvBufForce, &room).or_else(|_| socket.set_recv_buffer_size(room))?;
+    crate::sockets::set_receive_room(&socket, room)?;
     let bind = attribute(libc::NFULA_CFG_CMD as u16, &[libc::NFULNL_CFG_CMD_BIND as u8]);
     let whole_packets =
         attribute(libc::NFULA_CFG_MODE as u16, &[0, 0, 0, 0, libc::NFULNL_COPY_PACKET as u8, 0]);
