@@ -158,7 +158,8 @@ fn load(proxy: &mut Daemon, table: &mut Table) -> anyhow::Result<()> {
         table.put(
             row,
             format!(
-                "{time:.0?}, {} ({} at the peak)",
+                "{}ms, {} ({} at the peak)",
+                time.as_millis(),
                 megabytes(proxy, "VmRSS")?,
                 megabytes(proxy, "VmHWM")?
             ),

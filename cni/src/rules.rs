@@ -214,8 +214,12 @@ fn clusterset_queries() -> String {
         let mask = hex(|byte| if byte.is_ascii_alphabetic() { 0xdf } else { 0xff });
         format!("@th,{},{} & 0x{mask} == 0x{}", offset * 8, bytes.len() * 8, hex(u8::to_ascii_uppercase))
     };
-    let rule =
-        |offset| format!("{} {} goto divert\n", matcher(offset, head), matcher(offset + head.len(), tail));
+    let rule = |offset: usize| {
+        // Most queries are short, and would otherwise pay for every rule.
+        let exit = offset.is_multiple_of(32).then(|| format!("udp length <= {offset} return\n"));
+        let (head, tail) = (matcher(offset, head), matcher(offset + head.len(), tail));
+        format!("{}{head} {tail} goto divert\n", exit.unwrap_or_default())
+    };
     (FIRST_NAME..=255 - head.len()).map(rule).collect()
 }
 

@@ -44,6 +44,11 @@ fn large_answers_fall_back_to_tcp_and_other_names_reach_the_real_server() {
         let longest = format!("{0}.{0}.{0}.{1}.clusterset.local", "a".repeat(63), "b".repeat(26));
         assert!(longest.len() == 235 && dig(&[&longest]).contains("NXDOMAIN"));
 
+        // The rules give up early on a short query, so each length takes its own way through them.
+        let names = (1..=63).map(|length| format!("{}.clusterset.local", "a".repeat(length)));
+        let answers = output(web.command("dig").args([&format!("@{CACHE}"), "+noedns"]).args(names))?;
+        assert_eq!(answers.matches("NXDOMAIN").count(), 63);
+
         let other = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x0aclusterset\x05local\x03com\0\0\x01\0\x01";
         let (mut stream, framed) = (
             connect(&web, (CACHE.parse::<std::net::IpAddr>()?, 53))?,
