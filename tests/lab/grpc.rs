@@ -73,10 +73,9 @@ fn one_channel_spreads_over_ten_pods_fails_over_and_comes_home_gradually() {
             (0..9).map(|n| start_server(home, &format!("cart-{n}"), n % 2)).collect::<Result<Vec<_>>>()?;
         let (service, web) =
             (home.add_http_service("cart", &[(PORT, "grpc")])?, home.add_pod(PodSpec::new("web", 0))?);
-        steer(
-            home,
-            json!({"failback": {"after": "1s", "rampUp": "4s"}, "outlierDetection": {"baseEjectionTime": "6s"}}),
-        )?;
+        // A review of success rates could eject a pod before its third error.
+        let outliers = json!({"baseEjectionTime": "6s", "interval": "1h"});
+        steer(home, json!({"failback": {"after": "1s", "rampUp": "4s"}, "outlierDetection": outliers}))?;
         let calls = Calls::start(&web, service)?;
         let at_home = |calls: &[String]| calls.iter().filter(|call| call.starts_with("OK uksouth")).count();
         let spread_over = |pods| {

@@ -20,10 +20,14 @@ fn descriptors(lab: &Lab) -> Vec<usize> {
 
 /// In the proxy's own sockets in that pod, which its budget does not count.
 fn assert_little_is_unread(pod: &Pod, filter: &str, count: usize) -> Result<()> {
-    let sockets = output(pod.command("ss").args(["-Htn", "state", "established", filter]))?;
-    let queue = |line: &str| line.split_whitespace().next().unwrap_or_default().parse();
-    let unread = sockets.lines().map(queue).collect::<Result<Vec<usize>, _>>()?;
-    ensure!(unread.len() == count && unread.iter().all(|bytes| (1..=1 << 20).contains(bytes)), "{unread:?}");
+    let unread = eventually("every socket to hold something", || {
+        let sockets = output(pod.command("ss").args(["-Htn", "state", "established", filter]))?;
+        let queue = |line: &str| line.split_whitespace().next().unwrap_or_default().parse();
+        let unread = sockets.lines().map(queue).collect::<Result<Vec<usize>, _>>()?;
+        ensure!(unread.len() == count && !unread.contains(&0), "{unread:?}");
+        Ok(unread)
+    })?;
+    ensure!(unread.iter().all(|bytes| *bytes <= 1 << 20), "{unread:?}");
     Ok(())
 }
 
@@ -39,6 +43,7 @@ fn a_stalled_upload_leaves_little_in_the_kernel() {
         });
         let mut stream = eventually("the Service", || Ok(connect(&web, (service, PORT))?))?;
         let block = noise(1, 1 << 20);
+        stream.set_write_timeout(Some(PATIENCE))?;
         (0..64).try_for_each(|_| stream.write_all(&block))?;
         stream.set_write_timeout(Some(Duration::from_secs(2)))?;
         while stream.write_all(&block).is_ok() {}
