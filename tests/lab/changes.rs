@@ -101,8 +101,15 @@ fn a_change_that_crashes_hangs_or_exhausts_its_compiler_fails_no_request() {
 
         let vast = json!({"podSelector": app("vault"), "ingress": [{}, {"ports": vec![json!({"port": 1}); 250_000]}]});
         put(home, "NetworkPolicy", "vault", vast)?;
-        home.controller
-            .await_log("NetworkPolicy shop/vault is not taken up: compiling it took over 128 MiB", 1)?;
+        // An unoptimised controller can take most of a minute over it on a busy machine, and again at its restart.
+        let await_slowly = |daemon: &Daemon, text, times| {
+            (0..3).find_map(|_| daemon.await_log(text, times).ok()).with_context(|| format!("no {text:?}"))
+        };
+        await_slowly(
+            &home.controller,
+            "NetworkPolicy shop/vault is not taken up: compiling it took over 128 MiB",
+            1,
+        )?;
         until("the ledger", || {
             std::fs::read_to_string(path("uksouth/ca/ledger/routing.shop"))
                 .is_ok_and(|text| text.contains("NetworkPolicy/vault"))
@@ -110,7 +117,7 @@ fn a_change_that_crashes_hangs_or_exhausts_its_compiler_fails_no_request() {
 
         // A restart does not throw the last good versions away.
         home.controller.start()?;
-        home.nodes[0].proxy.await_log("in step with the controller", 2)?;
+        await_slowly(&home.nodes[0].proxy, "in step with the controller", 2)?;
         assert!(call(&legacy, (guarded.ip, PORT)).is_err());
         call(&guarded, (guarded.ip, PORT))?;
         assert_eq!(Wire::to(&guarded, service)?.get("/")?.summary(), "200 uksouth.next-0");
