@@ -62,9 +62,10 @@ fn stalled_readers_hold_up_nothing_and_stay_within_the_budget() {
         let Across { lab, web, cart, service } = Across::start_with(plan, &[PORT, FIREHOSE])?;
         let (sent, block) = (Arc::new(AtomicUsize::new(0)), Arc::new(noise(1, 1 << 16)));
         let (counter, payload) = (sent.clone(), block.clone());
+        // Every test shares one kernel's memory for TCP, which the applications' own buffers could use up.
+        web.sysctl("net/ipv4/tcp_rmem", "4096 131072 1048576")?;
         serve(&cart, FIREHOSE, move |mut stream| {
             stream.set_write_timeout(None)?;
-            // All the lab's nodes share one kernel's memory for TCP, which 100 full buffers could use up.
             socket2::SockRef::from(&stream).set_send_buffer_size(256 << 10)?;
             loop {
                 stream.write_all(&payload)?;
