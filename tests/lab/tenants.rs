@@ -169,8 +169,12 @@ fn writes_go_only_home_with_an_epoch_that_no_caller_can_choose() {
         for _ in 0..10 {
             assert_eq!(shop.ask(HOME, "PUT /\nX-Tenant: acme")?.summary(), "500 eastus2.cart-0");
         }
+        // A slow restart above is logged the same way.
+        let (proxy, silence) =
+            (&shop.lab.clusters[HOME].nodes[0].proxy, "does not answer; new connections avoid it");
+        let earlier = proxy.log().matches(silence).count();
         Host::router().nft("table ip fault { chain on { type filter hook forward priority 0; ip daddr 10.10.2.0/24 ip saddr 10.10.1.0/24 drop; }; }")?;
-        shop.lab.clusters[HOME].nodes[0].proxy.await_log("does not answer; new connections avoid it", 1)?;
+        proxy.await_log(silence, earlier + 1)?;
         let refused = shop.ask(HOME, WRITE)?;
         assert!(
             refused.summary().starts_with("503 causeway: the tenant's home cannot be reached")
